@@ -1,0 +1,103 @@
+"""Loops whose length depends on values, and loops that show their progress."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import Tracer
+
+State = TypeVar("State")
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any value is hidden from Python by a JAX transformation."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def choose(condition: Array, yes: State, no: State) -> State:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(partial(jnp.where, condition), yes, no)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def repeat(step: Callable[..., State], limit: int, count: Array, state: State, *args: Any) -> State:
+    """Apply `step(index, state, *args)` `count <= limit` times, differentiably.
+
+    `step` closes over no traced value.
+    """
+    return lax.fori_loop(0, count, lambda index, state: step(index, state, *args), state)
+
+
+@repeat.defjvp
+def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> tuple:
+    # Reverse mode needs a static length, so only derivatives pay for the idle turns.
+    def bounded(state: Any, *args: Any) -> Any:
+        def turn(index: Array, state: Any) -> Any:
+            return lax.cond(index < primals[0], lambda: step(index, state, *args), lambda: state)
+
+        return lax.fori_loop(0, limit, turn, state)
+
+    return jax.jvp(bounded, primals[1:], tangents[1:])
+
+
+def iterate(step: Callable[[State], tuple[State, Array]], state: State, *inputs: Any) -> State:
+    """Call `step`, which returns a state and whether to go on, until it says no.
+
+    A direct call loops in Python, so that `step` reuses functions that are already compiled.
+    `inputs` are the values that `step` closes over.
+    """
+    while not is_traced(state, inputs):
+        state, more = step(state)
+        if not is_traced(more) and not more:
+            return state
+        if is_traced(more):
+            return _iterate_traced(step, state, more)
+    return _iterate_traced(step, state, True)
+
+
+def _iterate_traced(step: Callable, state: State, more: Array | bool) -> State:
+    return lax.while_loop(lambda pair: pair[1], lambda pair: step(pair[0]), (state, more))[0]
+
+
+def scan(step: Callable, args: Any, state: Any, items: Any, *, label: str) -> Any:
+    """Stack the outputs of `state, output = step(args, state, item)`, for a jitted `step`.
+
+    Someone watching a direct call in a terminal or notebook gets a progress bar.
+    """
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if not watched or is_traced(args, state, items):
+        return _scan(step, args, state, items)
+
+    from tqdm.auto import trange
+
+    items, outputs = jax.device_get(items), []
+    for index in trange(len(jax.tree.leaves(items)[0]), desc=label, delay=2, leave=False):
+        state, output = step(args, state, jax.tree.map(lambda leaf, i=index: leaf[i], items))
+        outputs.append(jax.block_until_ready(output))
+    return _stack(outputs)
+
+
+@partial(jax.jit, static_argnums=0)
+def _scan(step: Callable, args: Any, state: Any, items: Any) -> Any:
+    return lax.scan(partial(step, args), state, items)[1]
+
+
+@jax.jit
+def _stack(trees: list) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+def total(term: Callable[[Any], State], items: Any) -> State:
+    """The sum of `term` over the leading axis of `items`, one item in memory at a time."""
+    first = jax.tree.map(lambda leaf: leaf[0], items)
+    if len(jax.tree.leaves(items)[0]) == 1:
+        return term(first)
+
+    def add(running: State, item: Any) -> tuple[State, None]:
+        return jax.tree.map(jnp.add, running, term(item)), None
+
+    return lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(term, first)), items)[0]
