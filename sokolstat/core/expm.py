@@ -111,3 +111,26 @@ def gramian(a: Array, c: Array) -> Array:
     start = expm(short), scale * lax.fori_loop(0, len(_TAYLOR) - 1, horner, c)
     total = repeat(double, MAX_SQUARINGS, doublings, start)[1]
     return (total + total.T) / 2
+
+
+def balance(a: Array) -> Array:
+    """Powers of two `d` that even out the rows and columns of `a * d / d[:, None]`.
+
+    This undoes a choice of units, which would otherwise add squarings and lose digits.
+    """
+    size = jnp.abs(lax.stop_gradient(a))
+    coupling = jnp.where(jnp.eye(len(a), dtype=bool), 0, size)
+    floor = jnp.where(jnp.diag(size).any(), jnp.diag(size).max(), size.max() + ~size.any())
+
+    def improve(_: Array, d: Array) -> Array:
+        scaled = coupling * d / d[:, None]
+        return d * ((scaled.sum(axis=1) + floor) / (scaled.sum(axis=0) + floor)) ** 0.4
+
+    return 2 ** jnp.round(jnp.log2(lax.fori_loop(0, 40, improve, jnp.ones(len(a), a.dtype))))
+
+
+def is_stable(a: Array) -> Array:
+    """Whether every eigenvalue has a negative real part, by more than rounding."""
+    a = lax.stop_gradient(a)
+    doublings = int(0.75 * jnp.finfo(a.dtype).nmant)
+    return _norm(lax.fori_loop(0, doublings, lambda _, e: e @ e, expm(a / _norm(a)))) < 0.5

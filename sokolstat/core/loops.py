@@ -44,23 +44,18 @@ def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> 
     return jax.jvp(bounded, primals[1:], tangents[1:])
 
 
-def iterate(step: Callable[[State], tuple[State, Array]], state: State, *inputs: Any) -> State:
-    """Call `step`, which returns a state and whether to go on, until it says no.
+def iterate(step: Callable[[Any, State], tuple[State, Array]], args: Any, state: State) -> State:
+    """Repeat `state, more = step(args, state)` while `more` holds.
 
     A direct call loops in Python, so that `step` reuses functions that are already compiled.
-    `inputs` are the values that `step` closes over.
     """
-    while not is_traced(state, inputs):
-        state, more = step(state)
-        if not is_traced(more) and not more:
-            return state
-        if is_traced(more):
-            return _iterate_traced(step, state, more)
-    return _iterate_traced(step, state, True)
-
-
-def _iterate_traced(step: Callable, state: State, more: Array | bool) -> State:
-    return lax.while_loop(lambda pair: pair[1], lambda pair: step(pair[0]), (state, more))[0]
+    if is_traced(args, state):
+        start = state, jnp.array(True)
+        return lax.while_loop(lambda pair: pair[1], lambda pair: step(args, pair[0]), start)[0]
+    more = True
+    while more:
+        state, more = step(args, state)
+    return state
 
 
 def scan(step: Callable, args: Any, state: Any, items: Any, *, label: str) -> Any:

@@ -1,0 +1,145 @@
+"""Tables and summaries, as text, as HTML and as data frames."""
+
+import abc
+import html
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from sokolstat.core.loops import is_traced
+from sokolstat.core.status import Status
+
+SHOWN_ROWS = 60
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+class Table(Sequence):
+    """Named columns. As a sequence, it holds one dictionary for each row."""
+
+    def __init__(self, **columns: Any) -> None:
+        self.columns = {name: np.asarray(column) for name, column in columns.items()}
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, key: Any) -> Any:
+        """A column by its name, a row by its position, or a table of the rows picked."""
+        if isinstance(key, str):
+            return self.columns[key]
+        if isinstance(key, int | np.integer):
+            return {name: column.item(key) for name, column in self.columns.items()}
+        return Table(**{name: column[key] for name, column in self.columns.items()})
+
+    def to_frame(self, backend: Any = "pandas") -> Any:
+        """A data frame of the named library, such as "pandas" or "polars"."""
+        import narwhals as nw
+
+        text = {name: c.astype(str) for name, c in self.columns.items() if c.dtype == object}
+        return nw.from_dict(self.columns | text, backend=backend).to_native()
+
+    def _cells(self) -> Iterator[list[str]]:
+        yield list(self.columns)
+        for row in self[:SHOWN_ROWS]:
+            yield [_cell(value) for value in row.values()]
+
+    def _rest(self) -> list[str]:
+        hidden = len(self) - SHOWN_ROWS
+        return [f"... and {hidden} more rows; to_frame() has them all."] if hidden > 0 else []
+
+    def __repr__(self) -> str:
+        padded = [
+            [(c.rjust if column.dtype.kind in "fiu" else c.ljust)(max(map(len, cells))) for c in cells]
+            for column, cells in zip(self.columns.values(), zip(*self._cells(), strict=True), strict=True)
+        ]
+        lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+        return "\n".join(lines + self._rest())
+
+    def _repr_html_(self) -> str:
+        header, *body = self._cells()
+        rows = [_tags("th", header), *(_tags("td", row) for row in body)]
+        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        return _verbatim(f"<table>{table}</table>{_tags('p', self._rest())}")
+
+
+def _tags(tag: str, texts: Iterable[str]) -> str:
+    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+
+def _verbatim(markup: str) -> str:
+    """Keep a notebook from reading `$` as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A title, facts, a table and notes. It prints as text, and as HTML in a notebook."""
+
+    title: str
+    facts: Sequence[str]
+    table: Table
+    notes: Sequence[str] = ()
+
+    def __contains__(self, text: str) -> bool:
+        return text in " ".join(str(self).split())
+
+    def __repr__(self) -> str:
+        def wrap(lines: Sequence[str]) -> list[str]:
+            options = {"subsequent_indent": "  ", "break_on_hyphens": False}
+            return [textwrap.fill(line, 100, **options) for line in lines]
+
+        parts = [self.title, *wrap(self.facts), "", repr(self.table), "", *wrap(self.notes)]
+        return "\n".join(parts).rstrip()
+
+    def _repr_html_(self) -> str:
+        head = _tags("h4", [self.title]) + _tags("div", self.facts)
+        return _verbatim(head + self.table._repr_html_() + _tags("div", self.notes))
+
+
+class Report(eqx.Module):
+    """A result that can be shown as a table."""
+
+    @abc.abstractmethod
+    def summary(self) -> Summary: ...
+
+    def to_frame(self, backend: Any = "pandas") -> Any:
+        """The summary's table as a data frame of the named library."""
+        return self.summary().table.to_frame(backend)
+
+
+class Fit(Report):
+    """A result that may have failed."""
+
+    status: eqx.AbstractVar[Array]
+
+    @property
+    def ok(self) -> Array:
+        """False where the fit failed; `ss.Status(status).cause` says why."""
+        return self.status == 0
+
+    def _obstacle(self) -> str | None:
+        """Why this is not one finished fit, if it is not."""
+        if is_traced(self):
+            return "traced"
+        if self.status.ndim:
+            return f"a batch of shape {self.status.shape}"
+        return f"failed: {Status(int(self.status)).name}" if self.status else None
+
+    def _require_one(self) -> None:
+        if obstacle := self._obstacle():
+            raise ValueError(
+                f"This needs one successful fit, but the result is {obstacle}. "
+                "Pick from a batch with jax.tree.map(lambda x: x[i], result)."
+            )
+
+
+def labels(names: Iterable[Any]) -> np.ndarray:
+    """Names as a column of text."""
+    return np.array([str(name) for name in names], dtype=object)

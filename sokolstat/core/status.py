@@ -1,0 +1,167 @@
+"""How a fit fails: an exception when Python can see it, NaN and a status when it cannot."""
+
+import enum
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from sokolstat.core.loops import is_traced
+
+Tree = TypeVar("Tree")
+
+
+class Status(enum.IntEnum):
+    """The values of a result's `status`."""
+
+    OK = 0
+    BAD_INPUT = 1
+    COLLINEAR = 2
+    NOT_CONVERGED = 3
+    NOT_IDENTIFIED = 4
+    TOO_FEW_NODES = 5
+    TOO_MANY_EDGES = 6
+
+    @property
+    def cause(self) -> str:
+        return _CAUSES[self]
+
+
+_CAUSES = {
+    Status.OK: "The fit succeeded.",
+    Status.BAD_INPUT: "An input is not finite, is constant or is out of range. "
+    "Call the fit on it directly, outside any transformation, to learn which.",
+    Status.COLLINEAR: "A column is a linear combination of others. Remove it.",
+    Status.NOT_CONVERGED: "The solver did not converge. With very small penalties a minimiser "
+    "may not exist: use larger ones. In float32, use float64.",
+    Status.NOT_IDENTIFIED: "The data do not determine the parameters: the curvature at the "
+    "solution is singular. Use larger penalties, fewer free entries or more rows.",
+    Status.TOO_FEW_NODES: "The time steps vary too widely to interpolate between them. "
+    "Raise nodes=, or split the series at its long gaps with groups=.",
+    Status.TOO_MANY_EDGES: "The network has more entries than the search has room for. "
+    "Raise capacity=, or use ss.ou.path.",
+}
+
+
+class FitError(RuntimeError):
+    """A fit failed. `status` gives the cause, and `result` holds what had been computed."""
+
+    def __init__(self, status: Status, result: Any) -> None:
+        super().__init__(status, result)
+        self.status, self.result = status, result
+
+    def __str__(self) -> str:
+        return self.status.cause
+
+
+def first_failure(*checks: Array | tuple[Array, Status]) -> Array:
+    """The first failure among earlier statuses and pairs of a requirement and its status."""
+    status = jnp.array(Status.OK, jnp.int32)
+    for check in reversed(checks):
+        code = jnp.where(jnp.all(check[0]), 0, int(check[1])) if isinstance(check, tuple) else check
+        status = jnp.where(code == 0, status, code).astype(jnp.int32)
+    return status
+
+
+def peek(status: Array) -> Status | None:
+    """The status, if Python can see it."""
+    try:
+        return Status(int(status))
+    except jax.errors.ConcretizationTypeError:
+        return None
+
+
+def growing(run: Callable[[int], Tree], size: int, limit: int, overflow: Status) -> Tree:
+    """`run(size)`, doubling the size up to `limit` while Python sees it overflow."""
+    while True:
+        result: Any = run(min(size, limit))
+        if size >= limit or peek(result.status) != overflow:
+            return result
+        size *= 2
+
+
+def _is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def _map_floats(function: Callable[[Array], Array], tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: function(leaf) if _is_float(leaf) else leaf, tree)
+
+
+@jax.jit
+def _blank(result: Any) -> Any:
+    return _map_floats(lambda leaf: jnp.where(result.status == 0, leaf, jnp.nan), result)
+
+
+def guarded(compute: Callable[[Any], Tree], inputs: Any) -> Tree:
+    """`compute(inputs)`, whose result has a `status`, with derivatives that respect failure.
+
+    A failed fit has NaN estimates and derivatives when traced. Masked out, it adds zero to a
+    shared gradient. `compute` is hashable, and compiled as a whole under a transformation.
+    """
+    if is_traced(inputs):
+        return _compiled(compute, inputs)
+    result: Any = compute(inputs)
+    return _blank(result) if is_traced(result.status) else result
+
+
+def settle(result: Tree, *, throw: bool) -> Tree:
+    """Raise or blank a result whose failure Python can see."""
+    status = peek(result.status)  # pyright: ignore[reportAttributeAccessIssue]
+    if status and throw:
+        raise FitError(status, result)
+    return _blank(result) if status else result
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _guarded(compute: Callable, inputs: Any) -> Any:
+    return _blank(compute(inputs))
+
+
+_compiled = jax.jit(_guarded, static_argnums=0)
+
+
+@partial(_guarded.defjvp, symbolic_zeros=True)
+def _guarded_jvp(compute: Callable, primals: tuple, tangents: tuple) -> tuple:
+    # The inputs must be gated by a status that is known only afterwards, hence two runs.
+    ok = compute(lax.stop_gradient(primals[0])).status == 0
+    leaves, structure = jax.tree.flatten(primals[0])
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+
+    def gated(values: dict[int, Array]) -> Any:
+        open_ = {i: jnp.where(ok, x, lax.stop_gradient(x)) for i, x in values.items()}
+        result = compute(structure.unflatten([open_.get(i, x) for i, x in enumerate(leaves)]))
+        # Zero in value, with every derivative non-zero, so that all orders get poisoned.
+        probe = jnp.expm1(sum(map(_probe, values.values())))
+        return _map_floats(lambda leaf: leaf + _poison(ok, probe, leaf), _blank(result))
+
+    return jax.jvp(gated, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def _probe(x: Array) -> Array:
+    """Zero, moving with `x`. Unequal weights keep a direction's entries from cancelling."""
+    weights = np.sqrt(np.arange(2, x.size + 2)).reshape(x.shape).astype(x.dtype)
+    return jnp.vdot(weights, _motion(x))
+
+
+@jax.custom_jvp
+def _motion(x: Array) -> Array:
+    return jnp.zeros_like(x)
+
+
+_motion.defjvp(lambda primals, tangents: (_motion(*primals), tangents[0]))
+
+
+def _poison(ok: Array, probe: Array, like: Array) -> Array:
+    """Zero, unless a failed fit meets a non-zero (co)tangent. As a solve, it can be transposed."""
+
+    def solve(_: Callable, x: Array) -> Array:
+        return jnp.where(ok | (x == 0), jnp.zeros_like(x), jnp.nan)
+
+    spread = jnp.broadcast_to(probe.astype(like.dtype), like.shape)
+    return lax.custom_linear_solve(lambda x: x, spread, solve, symmetric=True)
