@@ -56,8 +56,13 @@ class Table(Sequence):
 
     def __repr__(self) -> str:
         padded = [
-            [(c.rjust if column.dtype.kind in "fiu" else c.ljust)(max(map(len, cells))) for c in cells]
-            for column, cells in zip(self.columns.values(), zip(*self._cells(), strict=True), strict=True)
+            [
+                (c.rjust if column.dtype.kind in "fiu" else c.ljust)(max(map(len, cells)))
+                for c in cells
+            ]
+            for column, cells in zip(
+                self.columns.values(), zip(*self._cells(), strict=True), strict=True
+            )
         ]
         lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
         return "\n".join(lines + self._rest())

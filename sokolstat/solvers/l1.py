@@ -156,25 +156,43 @@ def solve(loss: Loss, penalty: Penalty, start: Array, tolerance: Array) -> Solut
     return best._replace(x=_differentiable(loss, penalty, best.x))
 
 
+class _Walk(NamedTuple):
+    last: Solution
+    secant: _Secant
+    level: Array
+    planned: Array  # what the level would have been without a budget
+
+
 @jax.jit
-def _advance(args: tuple, state: tuple[Solution, _Secant], level: Array) -> tuple:
-    loss, penalty, tolerance = args
+def _begin(start: Solution, levels: Array) -> _Walk:
+    start, zero = lax.stop_gradient(start), jnp.zeros_like(start.x)
+    return _Walk(start, _Secant(zero, zero), levels[0], levels[0])
+
+
+@jax.jit
+def _advance(args: tuple, walk: _Walk, planned: Array) -> tuple:
+    loss, penalty, tolerance, budget = args
+    last = walk.last
+    spent = (penalty.penalised & (last.x != 0)).sum() / budget
+    pace = jnp.clip((1 - spent) / 0.3, 0.02, 1)
+    on_plan = (pace == 1) & (walk.level == walk.planned)
+    ratio = jnp.where(on_plan, 1, planned) / jnp.where(on_plan, 1, walk.planned)
+    level = jnp.where(on_plan, planned, walk.level * ratio**pace)
+
     penalty = penalty.times(level)
-    last, secant = state
-    best = _minimise(*lax.stop_gradient((loss, penalty, last, secant, tolerance)))
-    secant = _Secant(best.x - last.x, best.gradient - last.gradient)
-    return (best, secant), best._replace(x=_differentiable(loss, penalty, best.x))
+    # The last stretch of the path predicts the curvature along the next.
+    best = _minimise(*lax.stop_gradient((loss, penalty, last, walk.secant, tolerance)))
+    walk = _Walk(best, _Secant(best.x - last.x, best.gradient - last.gradient), level, planned)
+    return walk, (level, best._replace(x=_differentiable(loss, penalty, best.x)))
 
 
 def solve_path(
-    loss: Loss, penalty: Penalty, levels: Array, start: Solution, tolerance: Array
-) -> Solution:
-    """The stacked solutions for `level * penalty`, each started from the one before."""
-    state = _first_state(start)
-    return scan(_advance, (loss, penalty, tolerance), state, levels, label="penalties")
+    loss: Loss, penalty: Penalty, levels: Array, start: Solution, tolerance: Array, budget: Array
+) -> tuple[Array, Solution]:
+    """The levels and the solutions for `level * penalty`, each started from the one before.
 
-
-@jax.jit
-def _first_state(start: Solution) -> tuple[Solution, _Secant]:
-    start = lax.stop_gradient(start)
-    return start, _Secant(jnp.zeros_like(start.x), jnp.zeros_like(start.x))
+    The decreasing `levels` are followed unless the non-zero entries near `budget`, which may be
+    infinite. Then the steps shorten, so that the path ends about there.
+    """
+    args = loss, penalty, tolerance, budget
+    return scan(_advance, args, _begin(start, levels), levels, label="penalties")

@@ -1,0 +1,33 @@
+"""A forecast with pointwise bands."""
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from sokolstat.core.report import Report, Summary, Table, labels
+
+
+class Forecast(Report):
+    """The mean of each variable at each time, and a band that holds it with probability `level`."""
+
+    times: Float[Array, " times"]
+    mean: Float[Array, "times p"]
+    lower: Float[Array, "times p"]
+    upper: Float[Array, "times p"]
+    level: Array
+    names: tuple = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        return f"Forecast(mean of shape {self.mean.shape})"
+
+    def summary(self) -> Summary:
+        if self.times.ndim != 1:
+            raise ValueError("This needs one forecast, but the result is a batch.")
+        table = Table(
+            time=np.repeat(np.asarray(self.times), len(self.names)),
+            variable=np.tile(labels(self.names), len(self.times)),
+            **{key: np.ravel(np.asarray(getattr(self, key))) for key in ("mean", "lower", "upper")},
+        )
+        note = f"Bands are pointwise at {100 * self.level:.4g}%, and take the parameters as known."
+        return Summary("Forecast", [], table, [note])
