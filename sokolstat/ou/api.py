@@ -1,0 +1,223 @@
+"""The two entry points."""
+
+import dataclasses
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, get_args
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from sokolstat.core import frames
+from sokolstat.core.precision import as_float, require, working_dtype
+from sokolstat.core.status import Status, growing, guarded, settle
+from sokolstat.ou.pipeline import Collinear, NetworkPlan, PathPlan
+from sokolstat.ou.problem import Inputs, dependence_threshold
+from sokolstat.ou.results import Network, Path
+from sokolstat.ou.select import Rule
+from sokolstat.ou.series import About, Rows, read
+
+DEFAULT_NODES = 24
+MAX_NODES = 256
+
+
+def path(
+    series: Any,
+    dt: ArrayLike | None = None,
+    *,
+    times: Any = None,
+    groups: Any = None,
+    condition: Any = None,
+    inputs: Any = None,
+    names: Sequence[Hashable] | None = None,
+    time_unit: str | None = None,
+    shared_course: bool = True,
+    penalties: Any = None,
+    weights: Any = None,
+    standardize: bool = True,
+    fit_mean: bool = True,
+    risk: bool = True,
+    tolerance: float | None = None,
+    nodes: int = DEFAULT_NODES,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
+) -> Path:
+    """The l1 path of the drift B of `dX = B (X - A) dt + sigma dW`.
+
+    With `standardize=False` and `fit_mean=False`, each drift minimises, over n steps,
+
+        sum_k |X_k - exp(dt B) X_(k-1)|^2 / (2 n) + penalty * sum_ij weights_ij |B_ij|
+
+    subject to `dt * B_ii >= -5`. `df` is Stein's divergence `tr(J^-1 G)` (Hansen and Sokol, 2014),
+    and `risk` estimates the summed squared error of the one-step predictions. Both treat the
+    earlier row of each step as fixed. The results are differentiable in `series`, `dt`, `inputs`,
+    `penalties` and `weights`, except where an edge enters or leaves.
+
+    Args:
+        series: rows by variables, as an array, a frame or a dictionary. NaN marks a missing cell.
+        dt: the time between rows. Leave it out to use `times` or the frame's dates.
+        times: each row's time, or the name of that column.
+        groups: labels of replicate series: one or several columns, or their names.
+        condition: labels of the replicates that share a time course.
+        inputs: known outside drivers, such as a treatment, trend or season.
+        names: the variables of an array.
+        time_unit: the unit of the rates for dates, from "microsecond" to "year"; "day" by default.
+        shared_course: remove the mean course of replicates that share their times.
+        penalties: by default 30, from the empty network to below the noise. Their order is kept.
+        weights: (p, p); 0 frees an entry and infinity forbids it. By default 1 off the diagonal.
+        standardize: apply the objective to variables of unit variance. B is in the data's units.
+        fit_mean: fit A and any shared course; otherwise both are zero.
+        risk: compute `df` and `risk`.
+        tolerance: on the optimality conditions, relative to the largest useful penalty.
+        nodes: step lengths that stand in for irregular ones. A direct call adds more as needed.
+        dtype: float64 unless float32 is asked for.
+        throw: raise `FitError` on failure; otherwise return NaN and `ok == False`.
+
+    >>> series = ss.datasets.macro()
+    >>> path = ss.ou.path(series, time_unit="year", penalties=[1.0, 0.001])
+    >>> print(path.drifts.shape, f"{path.df[0]:.1f}")
+    (2, 4, 4) 8.0
+    """
+    dtype = working_dtype(dtype)
+    roles = {"times": times, "groups": groups, "condition": condition, "inputs": inputs}
+    course = shared_course and fit_mean
+    rows, about = read(series, dt, names, time_unit, course, dtype, **roles)
+    plan = PathPlan(_count(nodes, "nodes", 2), bool(fit_mean), bool(risk))
+    arrays = _inputs(rows, about, weights, penalties, standardize, tolerance)
+    return settle(dataclasses.replace(_run(plan, arrays, about), about=about), throw=throw)
+
+
+def fit(
+    series: Any,
+    dt: ArrayLike | None = None,
+    *,
+    times: Any = None,
+    groups: Any = None,
+    condition: Any = None,
+    inputs: Any = None,
+    names: Sequence[Hashable] | None = None,
+    time_unit: str | None = None,
+    shared_course: bool = True,
+    select: Rule = "network",
+    bootstrap: int = 0,
+    key: Array | None = None,
+    penalties: Any = None,
+    weights: Any = None,
+    standardize: bool = True,
+    fit_mean: bool = True,
+    tolerance: float | None = None,
+    nodes: int = DEFAULT_NODES,
+    capacity: int | None = None,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
+) -> Network:
+    """Learn which variable drives which, in the model `dX = B (X - A) dt + sigma dW`.
+
+    The edges are causal if the drift is linear and every common driver is a variable, an input or
+    a shared course. Estimates are differentiable as in `path`, with the chosen edges held fixed.
+
+    Args:
+        select: "network" finds the edges: it refits supports from the path by generalised least
+            squares, then moves single edges while the extended BIC falls. "sure" and "cv" return
+            the penalised fit that predicts best, by Stein's estimate or over five blocks of time.
+        bootstrap: how many block resamples to repeat the choice on, for `frequencies`.
+        key: the random key that the bootstrap needs.
+        capacity: room for entries in the search and the standard errors. A direct call adds more
+            as needed; a traced one fails with `Status.TOO_MANY_EDGES`.
+
+    The other arguments are those of `path`.
+
+    >>> net = ss.ou.fit(ss.datasets.macro(), time_unit="year")
+    >>> net.drift.shape, len(net.edges(all=True))
+    ((4, 4), 12)
+    """
+    if select not in get_args(Rule):
+        raise ValueError(f"select must be one of {get_args(Rule)}, got {select!r}.")
+    if _count(bootstrap, "bootstrap", 0) and key is None:
+        raise ValueError("The bootstrap needs a key, such as key=jax.random.key(0).")
+    dtype = working_dtype(dtype)
+    roles = {"times": times, "groups": groups, "condition": condition, "inputs": inputs}
+    course = shared_course and fit_mean
+    rows, about = read(series, dt, names, time_unit, course, dtype, **roles)
+    if capacity is None:
+        per_row = 8 + 3 * len(about.inputs)
+        capacity = max(256 if select == "network" else 1024, per_row * len(about.names))
+    sizes = _count(capacity, "capacity", 1), bootstrap
+    plan = NetworkPlan(_count(nodes, "nodes", 2), bool(fit_mean), True, select, *sizes)
+    arrays = _inputs(rows, about, weights, penalties, standardize, tolerance)
+    net = _run(plan, arrays._replace(key=key if bootstrap else None), about)
+    net = dataclasses.replace(net, path=dataclasses.replace(net.path, about=about))
+    return settle(net, throw=throw)
+
+
+def _count(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
+    return operator.index(value)
+
+
+def _inputs(
+    rows: Rows, about: About, weights: Any, penalties: Any, standardize: bool, tolerance: Any
+) -> Inputs:
+    p, dtype = len(about.names), rows.values.dtype
+    weights = as_float(
+        1 - np.eye(p) if weights is None else _aligned(weights, about), "weights", dtype
+    )
+    if weights.shape != (p, p):
+        raise ValueError(f"weights must have shape {(p, p)}, got {weights.shape}.")
+    require(weights, "weights", lambda w: w >= 0, "zero, positive or infinite")
+    if penalties is not None:
+        penalties = as_float(penalties, "penalties", dtype)
+        if penalties.ndim > 1 or not penalties.size:
+            raise ValueError(f"penalties must be a non-empty vector, got shape {penalties.shape}.")
+        penalties = penalties.reshape(-1)
+        require(penalties, "penalties", lambda x: np.isfinite(x) & (x >= 0), "finite and >= 0")
+    if tolerance is None:
+        tolerance = 1e-10 if p < 10 else 3e-7  # more digits cost a small system next to nothing
+    tolerance = as_float(tolerance, "tolerance", dtype)
+    require(tolerance, "tolerance", lambda x: x > 0, "positive")
+    return Inputs(rows, weights, penalties, np.asarray(standardize, bool), tolerance)  # pyright: ignore
+
+
+def _aligned(weights: Any, about: About) -> Any:
+    """A frame of weights whose labels are the variables, put in their order."""
+    table = frames.columns(weights, "weights")
+    if table is None or set(table) != set(about.names):
+        return weights
+    [row_names] = [list(level) for level in frames.index(weights).values()][:1] or [[]]
+    order = row_names if set(row_names) == set(about.names) else list(table)
+    return np.stack([table[name] for name in about.names], 1)[[order.index(n) for n in about.names]]
+
+
+def _run(plan: PathPlan, inputs: Inputs, about: About) -> Any:
+    def run(nodes: int) -> Any:
+        return guarded(dataclasses.replace(plan, nodes=nodes), inputs)
+
+    limit = min(about.distinct_steps or plan.nodes, max(plan.nodes, MAX_NODES))
+    try:
+        return growing(run, plan.nodes, limit, Status.TOO_FEW_NODES)
+    except Collinear as error:
+        raise ValueError(_dependence(jax.device_get(error.args[0]), about.names)) from None
+
+
+def _dependence(moments: np.ndarray, names: tuple) -> str:
+    """Name the variable that is best explained by those before it, and them."""
+    p, threshold = len(names), dependence_threshold(moments)
+    variances = np.diag(moments)[:p]
+    if variances.min() <= threshold:
+        return (
+            f"Column {names[variances.argmin()]!r} is the same in all replicates, so nothing is "
+            "left without their shared course. Remove it, or name it in times= or condition=."
+        )
+    likeness = np.tril(np.abs(moments[:p, :p]) / np.sqrt(np.outer(variances, variances)), -1)
+    copy, original = np.unravel_index(likeness.argmax(), likeness.shape)
+    if likeness[copy, original] > 1 - threshold:
+        return f"Column {names[copy]!r} duplicates {names[original]!r}, up to scale. Remove one."
+    forcing = np.linalg.pinv(moments[p:, p:], hermitian=True, rtol=1e-10)
+    partial = moments[:p, :p] - moments[:p, p:] @ forcing @ moments[p:, :p]
+    loadings = np.abs(np.linalg.eigh(partial)[1][:, 0])
+    involved = [names[j] for j in np.flatnonzero(loadings > 1e-3 * loadings.max())]
+    given = "the inputs and a constant" if len(moments) > p + 1 else "a constant"
+    return f"Columns {involved} are linearly dependent, given {given}. Remove one of them."

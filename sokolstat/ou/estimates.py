@@ -1,0 +1,120 @@
+"""A chosen model's standard errors, mean and edge scores, in the user's units."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sokolstat.core.expm import is_stable
+from sokolstat.core.linalg import inverse
+from sokolstat.core.loops import total
+from sokolstat.core.status import Status, first_failure
+from sokolstat.ou.curvature import grams, score_middle
+from sokolstat.ou.loss import TransitionLoss, transition
+from sokolstat.ou.penalised import Solutions
+from sokolstat.ou.problem import Problem
+from sokolstat.ou.transitions import Transitions
+from sokolstat.risk.trace import positions
+
+
+class Errors(NamedTuple):
+    se: Array
+    status: Array
+
+
+@partial(jax.jit, static_argnums=4)
+def standard_errors(
+    problem: Problem, loss: TransitionLoss, theta: Array, noise: Array, capacity: int
+) -> Errors:
+    """The sandwich on the support of `theta`: zero off it, and NaN at the bound on the rates."""
+    free = problem.penalty.restricted(theta != 0).free(theta)
+    index, real = positions(free, capacity)
+    gram, scores = grams(loss, theta, index, loss.weight, score_middle(loss, noise))
+    bread = inverse(gram, real)
+    variance = jnp.where(real, (bread @ scores * bread).sum(axis=1), 1)
+    se = jnp.zeros(theta.size, theta.dtype).at[index].add(real * jnp.sqrt(variance))
+    se = se.reshape(theta.shape) * lax.rsqrt(problem.rows * problem.available)
+    status = first_failure(
+        (free.sum() <= capacity, Status.TOO_MANY_EDGES), (jnp.isfinite(se), Status.NOT_IDENTIFIED)
+    )
+    return Errors(se, status)
+
+
+@partial(jax.jit, static_argnums=2)
+def intercept(data: Transitions, theta: Array, fit_mean: bool) -> Array:
+    """The constant term of the drift, in standardised units."""
+    p = len(theta)
+    if not fit_mean:
+        return jnp.zeros_like(theta[:, 0])
+    if data.cells is None:
+        return theta[:, p]
+
+    # Removing a shared course removed the constant too; recover it from the mean residual.
+    before = jnp.hstack([data.values[:-1], data.forcing])
+    with_forces = jnp.hstack([theta, jnp.eye(p, dtype=theta.dtype)])
+
+    def term(item: tuple[Array, Array]) -> tuple[Array, Array]:
+        step, weights = item
+        mean, response = jnp.hsplit(transition(with_forces, step), [theta.shape[1]])
+        return weights.sum() * response, weights @ data.values[1:] - mean @ (weights @ before)
+
+    return jnp.linalg.solve(*total(term, (data.nodes.steps, data.nodes.basis.T)))
+
+
+def edge_scores(problem: Problem, path: Solutions, evidence: Array | None) -> Array:
+    """Each entry's mean size along the path, on the scale of a z statistic, plus any `evidence`.
+
+    The path shares credit between rival edges, and the evidence is net of the chosen network.
+    """
+    problem, thetas = lax.stop_gradient((problem, path.thetas))
+    p = thetas.shape[1]
+    size = jnp.abs(thetas).mean(axis=0)
+    # The pull of the loss orders the entries that never enter, below all that do.
+    pull = jnp.abs(problem.loss.value_and_grad(thetas[-1])[1])
+    pull = jnp.where(problem.penalty.penalised, pull / problem.penalty.weights, 0)
+    smallest = jnp.where(size > 0, size, 1).min()
+    scores = jnp.where(size > 0, size, smallest * pull / (2 * pull.max() + ~pull.any()))
+    scores = 2 * jnp.sqrt(problem.rows) * scores + (0 if evidence is None else evidence)
+    return jnp.where(jnp.eye(p, dtype=bool), 0, scores[:, :p])
+
+
+class Estimates(NamedTuple):
+    drift: Array
+    se: Array
+    mean: Array
+    intercept: Array
+    noise_cov: Array
+    input_effects: Array
+    input_se: Array
+    at_bound: Array
+
+
+@partial(jax.jit, static_argnums=5)
+def in_user_units(
+    problem: Problem, theta: Array, se: Array, constant: Array, diffusion: Array, fit_mean: bool
+) -> Estimates:
+    units, (p, m) = problem.units, theta.shape
+    drift, rate = units.drift(theta), units.scale / units.time
+    at_bound = jnp.diag(theta) <= jnp.diag(problem.penalty.lower)
+
+    # The forcing ends with the inputs' levels and then their changes.
+    q = len(units.input_scale)
+    levels = slice(m - 2 * q, m - q)
+    absorbed = jnp.isinf(problem.penalty.weights[:, levels])
+    effects, errors = (x[:, levels] * rate[:, None] / units.input_scale for x in (theta, se))
+    constant = constant - theta[:, levels] @ (units.input_centre / units.input_scale)
+
+    stable = is_stable(theta[:, :p])
+    offset = jnp.linalg.solve(jnp.where(stable, theta[:, :p], jnp.eye(p, dtype=se.dtype)), constant)
+    return Estimates(
+        drift=drift,
+        se=jnp.where(jnp.diag(at_bound), jnp.nan, units.drift(se)),
+        mean=jnp.where(stable | (not fit_mean), units.centre - units.scale * offset, jnp.nan),
+        intercept=rate * constant - drift @ units.centre,
+        noise_cov=diffusion * jnp.outer(units.scale, units.scale) / units.time,
+        input_effects=jnp.where(absorbed, jnp.nan, effects),
+        input_se=jnp.where(absorbed, jnp.nan, errors),
+        at_bound=at_bound,
+    )

@@ -1,0 +1,147 @@
+"""The stages of a path and of a fit, in order.
+
+Each stage is compiled by itself, so direct calls share them between `path` and `fit` and, after
+the first stage, between series of any length.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sokolstat.core.status import Status, first_failure, growing, peek
+from sokolstat.ou import select
+from sokolstat.ou.estimates import edge_scores, in_user_units, intercept, standard_errors
+from sokolstat.ou.noise import diffusion, step_noise
+from sokolstat.ou.penalised import Risks, Solutions, path_risks, solve_path
+from sokolstat.ou.problem import Inputs, Problem, impute, pilot, prepare, resolved
+from sokolstat.ou.results import Network, Path
+from sokolstat.ou.transitions import Transitions
+
+
+class Collinear(Exception):
+    """Stops a direct call early, with the regressors' moments for a diagnosis."""
+
+
+@dataclass(frozen=True)
+class PathPlan:
+    nodes: int
+    fit_mean: bool
+    risk: bool
+
+    def _prepare(self, inputs: Inputs) -> tuple[Transitions, Problem]:
+        data, problem = prepare(inputs._replace(key=None), self.nodes, self.fit_mean)
+        if peek(problem.status) == Status.COLLINEAR:
+            raise Collinear(problem.nodes.zz.sum(axis=0))
+        return impute(data, problem)
+
+    def _path(self, inputs: Inputs, problem: Problem) -> tuple:
+        solutions, noise, risks = solve_path(problem, inputs.penalties), None, None
+        if self.risk:
+            noise = step_noise(problem.nodes, pilot(problem), problem.rows)
+            risks = path_risks(problem, solutions, noise)
+        return _path_result(problem, solutions, risks, inputs.penalties), solutions, noise, risks
+
+    def __call__(self, inputs: Inputs) -> Path | Network:
+        return self._path(inputs, self._prepare(inputs)[1])[0]
+
+
+@jax.jit
+def _path_result(
+    problem: Problem, path: Solutions, risks: Risks | None, asked: Array | None
+) -> Path:
+    status = path.status
+    if risks is not None:
+        status = first_failure(status, (jnp.isfinite(risks.risk), Status.NOT_IDENTIFIED))
+    at_bound = (path.thetas <= problem.penalty.lower).any(axis=2)
+    columns = path.penalties, problem.units.drift(path.thetas), at_bound, *(risks or (None,) * 3)
+    if asked is not None:
+        rank = jnp.argsort(jnp.argsort(asked, descending=True))
+        columns = jax.tree.map(lambda column: column[rank], columns)
+    penalties, drifts, at_bound, df, df_se, risk = columns
+    return Path(penalties, drifts, df, df_se, risk, at_bound, problem.units.scale, status)
+
+
+@dataclass(frozen=True)
+class NetworkPlan(PathPlan):
+    rule: select.Rule
+    capacity: int
+    bootstrap: int
+
+    def __call__(self, inputs: Inputs) -> Network:
+        data, problem = self._prepare(inputs)
+        path, solutions, noise, risks = self._path(inputs, problem)
+        sample = select.Sample(data, inputs.rows.progress)
+        choice = select.choose(self.rule, self.capacity, sample, problem, solutions, noise, risks)
+        loss, theta, converged = problem.loss, choice.theta, True
+        if self.rule == "network":
+            loss, refit = select.refit(problem, theta, solutions.tolerance)
+            theta, converged = refit.x, refit.converged
+
+        noise = step_noise(problem.nodes, theta, problem.rows)
+        limit = min(theta.size, max(self.capacity, select.MAX_CAPACITY))
+        run = partial(standard_errors, problem, loss, theta, noise)
+        errors = growing(run, self.capacity, limit, Status.TOO_MANY_EDGES)
+        constant = intercept(data, theta, self.fit_mean)
+        covariance = diffusion(problem.nodes, theta, problem.rows)
+        estimates = in_user_units(problem, theta, errors.se, constant, covariance, self.fit_mean)
+
+        resampled = None
+        if inputs.key is not None:
+            keys = jax.random.key_data(jax.random.split(inputs.key, self.bootstrap))
+            resampled = select.bootstrap(
+                self.rule, self.capacity, sample, problem, solutions.penalties, keys
+            )
+        chosen = choice._replace(theta=theta)
+        rest = _describe(problem, solutions, risks, chosen, data.values[-1])
+        status = _network_status(
+            problem, path, chosen, converged, errors.status, covariance, resampled
+        )
+        frequencies, replicates = resampled[:2] if resampled else (None, None)
+        return Network(
+            **estimates._asdict(),
+            **rest,
+            frequencies=frequencies,
+            replicates=replicates,
+            path=path,
+            status=status,
+            rule=self.rule,
+        )
+
+
+@jax.jit
+def _describe(
+    problem: Problem, path: Solutions, risks: Risks, choice: select.Choice, last: Array
+) -> dict[str, Array]:
+    df = risks.df[choice.position]
+    if choice.evidence is not None:
+        df = problem.penalty.restricted(choice.theta != 0).free(choice.theta).sum(dtype=df.dtype)
+    return {
+        "penalty": path.penalties[choice.position],
+        "df": df,
+        "scores": edge_scores(problem, path, choice.evidence),
+        "last": problem.units.centre + problem.units.scale * last,
+    }
+
+
+@jax.jit
+def _network_status(
+    problem: Problem,
+    path: Path,
+    choice: select.Choice,
+    converged: Array | bool,
+    errors: Array,
+    covariance: Array,
+    resampled: select.Frequencies | None,
+) -> Array:
+    return first_failure(
+        path.status,
+        choice.status,
+        (resolved(problem, choice.theta), Status.TOO_FEW_NODES),
+        (jnp.asarray(converged), Status.NOT_CONVERGED),
+        errors,
+        (jnp.isfinite(covariance), Status.NOT_IDENTIFIED),
+        *(resampled[2:] if resampled else ()),
+    )

@@ -1,0 +1,133 @@
+"""Which of the user's columns are variables, times, labels and inputs."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from sokolstat.core import frames
+from sokolstat.core.frames import Columns
+from sokolstat.core.loops import is_traced
+from sokolstat.core.precision import as_float
+
+_HINT = " If it labels or times the rows, name it in groups=, condition=, inputs= or times=."
+
+
+class Source:
+    """The user's table. A column that is given a role stops being a variable."""
+
+    def __init__(self, series: Any, names: Sequence[Hashable] | None) -> None:
+        self.table = frames.columns(series, "series")
+        self.index = frames.index(series)
+        self.taken: set[Hashable] = set()
+        self.array = None
+        if self.table is not None:
+            if names is not None:
+                raise ValueError("names= is for arrays; rename the frame's columns instead.")
+            self.rows = len(next(iter(self.table.values()), ()))
+            return
+        self.array = _matrix(series)
+        self.rows, p = self.array.shape
+        self.names = tuple(range(p) if names is None else names)
+        if len(set(self.names)) != p or len(self.names) != p:
+            raise ValueError(f"names must give {p} distinct names, got {self.names}.")
+
+    def take(self, spec: Any, role: str) -> Columns:
+        """The columns that `spec` names or holds."""
+        if spec is None:
+            return {}
+        if is_traced(spec):
+            raise ValueError(f"{role} cannot be traced: close over it as a NumPy array.")
+        if isinstance(spec, str | int):
+            return {spec: self._named(spec, role)}
+        if isinstance(spec, list | tuple) and len(spec) != self.rows:
+            if all(np.ndim(part) or self._has(part) for part in spec) or len(spec) < 8:
+                parts = (self.take(part, f"{role}[{i}]") for i, part in enumerate(spec))
+                return {key: column for part in parts for key, column in part.items()}
+        found = frames.columns(spec, role)
+        if found is None and np.ndim(spec) == 2:
+            found = {f"{role}[{i}]": column for i, column in enumerate(np.asarray(spec).T)}
+        found = found or {role: frames.vector(spec, role)}
+        for key, column in found.items():
+            if len(column) != self.rows:
+                raise ValueError(f"{role} has {len(column)} rows, but series has {self.rows}.")
+            if self.table and key in self.table and np.array_equal(self.table[key], column):
+                self.taken.add(key)
+        self._require_aligned(spec, role)
+        return found
+
+    def _has(self, key: Hashable) -> bool:
+        return key in (self.table or {}) or key in self.index
+
+    def _named(self, key: Hashable, role: str) -> np.ndarray:
+        known = self.index | (self.table or {})
+        if key not in known:
+            choices = f"the columns are {list(known)}" if known else "series has no named columns"
+            raise ValueError(f"{role}={key!r} names no column: {choices}.")
+        self.taken.add(key)
+        return known[key]
+
+    def _require_aligned(self, spec: Any, role: str) -> None:
+        for ours, theirs in zip(self.index.values(), frames.index(spec).values(), strict=False):
+            if not np.array_equal(ours, theirs) and set(ours.tolist()) == set(theirs.tolist()):
+                raise ValueError(
+                    f"{role} has the index of series in another order. Reindex it to match by "
+                    "label, or pass its values to match by position."
+                )
+
+    def dates(self) -> np.ndarray | None:
+        """The one datetime column or index that has no other role, if there is one."""
+        known = self.index | (self.table or {})
+        keys = [k for k, c in known.items() if k not in self.taken and frames.is_temporal(c)]
+        if any(not np.array_equal(known[key], known[keys[0]]) for key in keys):
+            raise ValueError(f"Several columns hold dates, {keys}: choose one with times=.")
+        self.taken.update(keys)
+        return known[keys[0]] if keys else None
+
+    def variables(self) -> tuple[Any, tuple[Hashable, ...]]:
+        """The remaining columns as a matrix, and their names."""
+        if self.table is None:
+            return self.array, self.names
+        names = tuple(key for key in self.table if key not in self.taken)
+        if not names:
+            raise ValueError("series has no columns left to model.")
+        columns = [frames.numbers(self.table[key], f"Column {key!r}", _HINT) for key in names]
+        return np.stack(columns, axis=1), names
+
+    def inputs(self, spec: Any) -> tuple[Any, tuple[Hashable, ...]]:
+        """The inputs as a matrix, and their names. Text becomes one indicator for each later level."""
+        if is_traced(spec):
+            matrix = jnp.asarray(spec)
+            if matrix.ndim not in (1, 2) or len(matrix) != self.rows:
+                raise ValueError(f"inputs has shape {matrix.shape}; series has {self.rows} rows.")
+            matrix = matrix.reshape(self.rows, -1)
+            return matrix, tuple(f"inputs[{i}]" for i in range(matrix.shape[1]))
+        found: Columns = {}
+        for key, column in self.take(spec, "inputs").items():
+            frames.require_complete(column, f"The input {key!r}")
+            if (column == column[:1]).all():
+                raise ValueError(f"The input {key!r} is constant. Remove it.")
+            if frames.is_text(column):
+                text = column.astype(str)
+                found |= {f"{key}={level}": text == level for level in np.unique(text)[1:]}
+            else:
+                found[key] = frames.numbers(column, f"The input {key!r}")
+        return np.array(list(found.values()), float).reshape(len(found), self.rows).T, tuple(found)
+
+
+def _matrix(series: Any) -> Any:
+    if not is_traced(series) and np.asarray(series, getattr(series, "dtype", object)).ndim == 2:
+        cells = np.asarray(series, getattr(series, "dtype", object))
+        if cells.dtype.kind in "OUS":
+            for j, column in enumerate(cells.T):
+                frames.numbers(column, f"Column {j}")
+    array = jnp.asarray(series) if is_traced(series) else as_float(series, "series", np.float64)
+    if array.ndim == 1:
+        array = array[:, None]
+    if array.ndim != 2 or not array.shape[1]:
+        raise ValueError(
+            f"series must have shape (rows, variables), got {array.shape}. Stack replicate "
+            "series and label them with groups=, or fit each alone with jax.vmap."
+        )
+    return array

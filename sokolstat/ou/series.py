@@ -1,0 +1,291 @@
+"""The user's table, checked and arranged into consecutive rows."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sokolstat.core import frames
+from sokolstat.core.loops import is_traced
+from sokolstat.core.precision import as_float, require
+from sokolstat.ou import clock
+from sokolstat.ou.roles import Source
+
+MAX_VARIABLES = 2000
+
+
+class Rows(NamedTuple):
+    """The rows in order of series and time. Entry k of a shorter field joins rows k and k + 1."""
+
+    values: Array  # (rows, p)
+    inputs: Array  # (rows, inputs)
+    short_step: Array  # the lower quartile of the steps, in the user's unit
+    steps: Array  # as multiples of the short step
+    counted: Array  # one for a transition that is used, else zero
+    progress: Array  # the fraction of the transitions that start earlier
+    cells: Array | None  # labels the transitions that share a time course
+    missing: Array | None  # the columns missing in each row, padded with p
+
+
+@dataclass(frozen=True)
+class About:
+    """What a result says of its data."""
+
+    names: tuple[Hashable, ...] = ()
+    inputs: tuple[Hashable, ...] = ()
+    time_unit: str | None = None
+    transitions: int = 0
+    series: int = 0
+    distinct_steps: int | None = None  # unknown for traced times
+    notes: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        rates = f"per {self.time_unit}" if self.time_unit else "per unit of the times given"
+        return (
+            f"{len(self.names)} variables, {self.transitions} steps in {self.series} series. "
+            f"Rates are {rates}."
+        )
+
+
+def read(
+    series: Any,
+    dt: Any,
+    names: Sequence[Hashable] | None,
+    time_unit: str | None,
+    shared_course: bool,
+    dtype: np.dtype,
+    *,
+    times: Any,
+    groups: Any,
+    condition: Any,
+    inputs: Any,
+) -> tuple[Rows, About]:
+    if dt is not None and times is not None:
+        raise ValueError("Give either dt or times, not both.")
+    source = Source(series, names)
+    conditions = source.take(condition, "condition")
+    replicate = frames.codes(conditions | source.take(groups, "groups"), source.rows)
+    forcing, input_names = source.inputs(inputs)
+    ticks, tick, time_unit = _clock(source, replicate, dt, times, time_unit, dtype)
+    values, names = source.variables()
+    if len(names) > MAX_VARIABLES:
+        raise ValueError(
+            f"series has {len(names)} variables and {source.rows} rows; the limit is "
+            f"{MAX_VARIABLES} variables. Rows must be times: is it transposed?"
+        )
+
+    notes: list[str] = []
+    order = _order(values, names, replicate, ticks, notes)
+    if not np.array_equal(order, np.arange(source.rows)):
+        values, forcing, ticks, replicate = (x[order] for x in (values, forcing, ticks, replicate))
+    counted = np.diff(replicate) == 0
+    if alone := int((np.bincount(replicate) == 1).sum()):
+        notes.append(f"Left out {alone} series of a single row.")
+
+    cells, spent = None, 0
+    if shared_course and replicate.any():
+        if is_traced(ticks):
+            raise ValueError("Replicates need concrete times, or shared_course=False.")
+        labels = frames.codes(conditions, source.rows)[order]
+        cells, counted = _shared_cells(labels, ticks, counted, notes)
+        spent = 0 if cells is None else len(np.unique(cells[counted]))
+    needed = 4 + 2 * len(input_names)
+    if counted.sum() - spent < needed:
+        raise ValueError(
+            f"Too few rows: {source.rows} rows give {counted.sum() - spent} usable steps between "
+            f"consecutive rows of one series, and at least {needed} are needed."
+        )
+
+    steps, short, distinct, progress = _steps(ticks, counted)
+    missing = None
+    if not is_traced(values):
+        missing = _missing_cells(values, names, counted, notes)
+        _require_noise(values, names, counted, 1.0 if is_traced(steps) else steps)
+    arrays = values, forcing, short * tick, steps, counted, progress
+    rows = Rows(*(as_float(array, "series", dtype) for array in arrays), cells, missing)
+    count = len(np.unique(replicate[1:][counted]))
+    return rows, About(
+        names, input_names, time_unit, int(counted.sum()), count, distinct, (*notes,)
+    )
+
+
+@jax.custom_jvp
+def _design(times: Array) -> Array:
+    return times
+
+
+@_design.defjvp
+def _design_jvp(primals: tuple, tangents: tuple) -> tuple:
+    raise ValueError("A fit is differentiable in dt, but not in times.")
+
+
+def _clock(
+    source: Source, replicate: np.ndarray, dt: Any, times: Any, unit: str | None, dtype: np.dtype
+) -> tuple[Any, Any, str | None]:
+    """Each row's time in ticks, the length of a tick, and the name of the unit."""
+    if is_traced(times):
+        if jnp.shape(times) != (source.rows,):
+            raise ValueError(f"times has shape {jnp.shape(times)}; series has {source.rows} rows.")
+        return _design(times), 1, unit
+    if times is not None:
+        found = source.take(times, "times")
+        if len(found) != 1:
+            raise ValueError(f"times must be one column, got {list(found)}.")
+        return clock.ticks(*found.values(), unit)
+    dates = source.dates()
+    if dt is None:
+        if dates is None:
+            raise ValueError("Give the step as dt, or times=, or a frame with a datetime index.")
+        return clock.ticks(dates, unit)
+
+    dt = as_float(dt, "dt", dtype)
+    if dt.ndim:
+        raise ValueError(f"dt must be one number, got shape {dt.shape}. Pass times as times=.")
+    require(dt, "dt", lambda dt: np.isfinite(dt) & (dt > 0), "positive and finite")
+    if dates is not None:
+        return _regular_ticks(clock.ticks(dates, None)[0], replicate), dt, unit
+    _require_no_dropped_rows(source, replicate)
+    order = np.argsort(replicate, kind="stable")
+    position = np.empty(source.rows, int)
+    position[order] = np.arange(source.rows) - np.searchsorted(replicate[order], replicate[order])
+    return position, dt, unit
+
+
+def _regular_ticks(ticks: np.ndarray, replicate: np.ndarray) -> np.ndarray:
+    """Count dates in steps, which must be equal but for daylight saving and month lengths."""
+    order = np.lexsort((ticks, replicate))
+    steps = np.diff(ticks[order])
+    real = (np.diff(replicate[order]) == 0) & (steps > 0)
+    if real.any() and steps[real].max() > 1.25 * steps[real].min():
+        row = order[1:][real][steps[real].argmax()]
+        raise ValueError(
+            f"dt says that the steps are equal, but the dates are uneven (row {row} follows a "
+            "gap). Leave out dt to use the dates, or drop them to treat the steps as equal."
+        )
+    # Each series counts on from its first date; a repeated date stays repeated.
+    typical = steps[real].mean() if real.any() else 1
+    first = np.searchsorted(replicate[order], replicate[order])
+    count = np.concatenate([[0], np.cumsum(real)])
+    regular = np.empty(len(ticks))
+    regular[order] = count - count[first] + np.round((ticks[order][first] - ticks.min()) / typical)
+    return regular
+
+
+def _require_no_dropped_rows(source: Source, replicate: np.ndarray) -> None:
+    """An index that rises unevenly is what `dropna` leaves; its neighbours are not one dt apart."""
+    if len(source.index) != 1 or replicate.any() or source.rows < 3:
+        return
+    [(key, labels)] = source.index.items()
+    if labels.dtype.kind in "iuf" and (steps := np.diff(labels.astype(float))).min() > 0:
+        if steps.max() > 1.25 * steps.min():
+            raise ValueError(
+                f"dt says that the steps are equal, but the index jumps before row "
+                f"{steps.argmax() + 1}. If rows were dropped, put them back empty or pass "
+                f"times={key!r}; if the steps are equal, reset the index."
+            )
+
+
+def _order(values: Any, names: tuple, replicate: np.ndarray, ticks: Any, notes: list) -> np.ndarray:
+    """The rows that hold data, in order of series and time."""
+    if is_traced(ticks):
+        order = np.argsort(replicate, kind="stable")
+    else:
+        order = np.lexsort((ticks, replicate))
+    if not is_traced(values) and not np.isfinite(values).all():
+        if np.isinf(values).any():
+            row, column = np.argwhere(np.isinf(values))[0]
+            raise ValueError(f"Column {names[column]!r} is infinite in row {row}.")
+        empty = np.isnan(values).all(axis=1)
+        order = order[~empty[order]]
+        if empty.any():
+            notes.append(f"Left out {empty.sum()} rows with every cell missing; steps span them.")
+    if not is_traced(ticks):
+        repeated = (np.diff(ticks[order]) == 0) & (np.diff(replicate[order]) == 0)
+        if repeated.any():
+            first, second = order[repeated.argmax() :][:2]
+            raise ValueError(
+                f"Rows {first} and {second} repeat a time. If they belong to different series, "
+                "label those with groups=, by several columns if one does not tell them apart."
+            )
+    return order
+
+
+def _shared_cells(
+    conditions: np.ndarray, ticks: np.ndarray, counted: np.ndarray, notes: list
+) -> tuple[np.ndarray | None, np.ndarray]:
+    """Label the transitions of one condition between the same two times."""
+    if not counted.any():
+        return None, counted
+    distinct, moment = np.unique(ticks, return_inverse=True)
+    apart = np.diff(distinct) > 1e-6 * np.diff(ticks)[counted].min()
+    moment = np.concatenate([[0], np.cumsum(apart)])[moment]
+    own = np.where(counted, -1, np.arange(len(counted)))
+    keys = np.stack([conditions[1:], moment[:-1], moment[1:], own], axis=1)
+    _, cells, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+    shared = sizes[cells] > 1
+    if 2 * shared.sum() < counted.sum():
+        notes.append("The series share too few times to remove a common time course.")
+        return None, counted
+    within = " within each condition" if conditions.any() else ""
+    notes.append(f"Removed the time course that the replicates share{within}.")
+    if lost := counted.sum() - shared.sum():
+        notes.append(f"Left out {lost} steps that no other replicate shares.")
+    return cells, shared
+
+
+def _steps(ticks: Any, counted: np.ndarray) -> tuple[Any, Any, int | None, Any]:
+    """The relative steps, the short step in ticks, the distinct steps, and the progress."""
+    xp = jnp if is_traced(ticks) else np
+    steps, starts = xp.diff(ticks), ticks[:-1]
+    short = xp.sort(steps[counted])[counted.sum() // 4]
+    distinct = None if is_traced(ticks) else clock.distinct_steps(np.asarray(steps[counted]))
+    progress = xp.searchsorted(xp.sort(starts[counted]), starts) / counted.sum()
+    return xp.where(counted, steps / short, 1), short, distinct, progress
+
+
+def _require_noise(values: np.ndarray, names: tuple, counted: np.ndarray, steps: Any) -> None:
+    """Refuse a column that stands still or merely counts time."""
+    index = np.flatnonzero(counted)
+    steps = np.broadcast_to(steps, counted.shape)
+    suspects = np.arange(len(names))
+    for sample in (index[:8], index):  # a glance clears almost every column
+        pairs = values[np.ix_(sample, suspects)], values[np.ix_(sample + 1, suspects)]
+        rates = (pairs[1] - pairs[0]) / steps[sample, None]
+        low, high = np.fmin.reduce(rates), np.fmax.reduce(rates)
+        suspects = suspects[~(high - low > 1e-9 * np.abs(high))]
+    for column in suspects:
+        seen = values[:, column][~np.isnan(values[:, column])]
+        if np.ptp(seen) == 0:
+            raise ValueError(f"Column {names[column]!r} is constant. Remove it.")
+        raise ValueError(
+            f"Column {names[column]!r} has no noise: within a series it is constant or rises "
+            "evenly with time. Remove it, or name it in times=, groups= or inputs=."
+        )
+
+
+def _missing_cells(
+    values: np.ndarray, names: tuple, counted: np.ndarray, notes: list
+) -> np.ndarray | None:
+    absent = np.isnan(values)
+    if not absent.any():
+        return None
+    pairs = (~absent[1:] & ~absent[:-1])[counted].sum(axis=0)
+    if pairs.min() < 3:
+        raise ValueError(
+            f"Column {names[pairs.argmin()]!r} is present in only {pairs.min()} pairs of "
+            "consecutive rows, and at least 3 are needed. Remove it, or keep only its rows."
+        )
+    counts = absent.sum(axis=0)
+    worst = [j for j in np.argsort(-counts, kind="stable")[:5] if counts[j]]
+    listed = ", ".join(f"{names[j]}: {counts[j]}" for j in worst)
+    more = ", ..." if np.count_nonzero(counts) > len(worst) else ""
+    notes.append(
+        f"{counts.sum()} missing cells ({listed}{more}) were integrated out; "
+        "the rest of their rows was used."
+    )
+    columns = np.sort(np.where(absent, np.arange(len(names)), len(names)), axis=1)
+    return columns[:, : absent.sum(axis=1).max()]

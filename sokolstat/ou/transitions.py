@@ -1,0 +1,122 @@
+"""Consecutive rows in standardised units, and their reduction to moments."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sokolstat.ou.loss import Nodes
+from sokolstat.ou.series import Rows
+from sokolstat.ou.steps import Interpolation, interpolation
+
+
+class Units(NamedTuple):
+    """What standardising took out."""
+
+    centre: Array  # (p,)
+    scale: Array  # (p,)
+    input_centre: Array
+    input_scale: Array
+    time: Array  # the short step
+
+    def drift(self, theta: Array) -> Array:
+        """B in the user's units; leading axes are kept."""
+        return theta[..., : len(self.scale)] * (self.scale[:, None] / self.scale) / self.time
+
+
+class Gaps(NamedTuple):
+    """The conditional covariance of the missing cells."""
+
+    columns: Array  # (rows, most missing in a row), padded with p
+    within: Array  # in each row
+    across: Array  # of each row with the one before
+
+
+class Transitions(NamedTuple):
+    values: Array  # (rows, p), with missing cells at their conditional means
+    forcing: Array  # (rows - 1, terms): a constant, the inputs' levels, the inputs' changes
+    counted: Array  # (rows - 1,): zero where one series ends and the next begins
+    cells: Array | None  # labels the transitions that share a time course
+    nodes: Interpolation
+    gaps: Gaps | None
+
+    def regression(self) -> tuple[Array, Array]:
+        """Each row and its regressors, less any shared course."""
+        after, before = self.values[1:], jnp.hstack([self.values[:-1], self.forcing])
+        return self._deviations(after), self._deviations(before)
+
+    def _cell_sums(self, values: Array) -> Array:
+        assert self.cells is not None
+        return jax.ops.segment_sum(values, self.cells, len(self.cells))[self.cells]
+
+    def _deviations(self, values: Array) -> Array:
+        if self.cells is None:
+            return values
+        return values - self._cell_sums(values) / self._cell_sums(jnp.ones_like(values[:, :1]))
+
+    def moments(self, weights: Array | float = 1.0) -> Nodes:
+        """The moments of the rows, each repeated `weights` times."""
+        after, before = self.regression()
+        basis = self.nodes.basis.T * weights / jnp.sum(self.counted * weights)
+        kept = jnp.ones_like(self.counted)
+        if self.cells is not None:
+            kept -= 1 / self._cell_sums(kept)
+
+        def sums(weights: Array) -> tuple[Array, Array, Array]:
+            weighted = weights * after.T
+            zz, yz, yy = (weights * before.T) @ before, weighted @ before, weighted @ after
+            if self.gaps is None:
+                return zz, yz, yy
+            return _add_uncertainty(self.gaps, weights, zz, yz, yy)
+
+        return Nodes(self.nodes.steps, basis @ kept, *lax.map(sums, basis))
+
+
+def _add_uncertainty(gaps: Gaps, weights: Array, zz: Array, yz: Array, yy: Array) -> tuple:
+    # The padding's blocks are zero, so it may land anywhere.
+    def add(total: Array, rows: Array, columns: Array, blocks: Array) -> Array:
+        return total.at[rows[:, :, None], columns[:, None, :]].add(weights[:, None, None] * blocks)
+
+    before, after = gaps.columns[:-1], gaps.columns[1:]
+    return (
+        add(zz, before, before, gaps.within[:-1]),
+        add(yz, after, before, gaps.across),
+        add(yy, after, after, gaps.within[1:]),
+    )
+
+
+def _standardised(values: Array, seen: Array, centred: bool) -> tuple[Array, Array, Array]:
+    ones = jnp.ones(len(values), values.dtype)
+    count = ones @ seen.astype(values.dtype)
+    centre = ones @ jnp.where(seen, values, 0) / count if centred else jnp.zeros_like(count)
+    values = jnp.where(seen, values - centre, 0)
+    scale = jnp.sqrt(ones @ values**2 / count)
+    return values / scale, centre, scale
+
+
+def standardise(rows: Rows, nodes: int, fit_mean: bool) -> tuple[Transitions, Units, Array]:
+    """The transitions, their units, and which cells were seen."""
+    p = rows.values.shape[1]
+    seen = jnp.ones(rows.values.shape, bool) if rows.missing is None else ~jnp.isnan(rows.values)
+    values, centre, scale = _standardised(rows.values, seen, fit_mean)
+    inputs, *input_units = _standardised(rows.inputs, jnp.ones(rows.inputs.shape, bool), fit_mean)
+
+    # Between two rows an input may jump or drift, so its change has a coefficient of its own.
+    constant = jnp.ones((len(values) - 1, int(fit_mean and rows.cells is None)), values.dtype)
+    forcing = jnp.hstack([constant, (inputs[1:] + inputs[:-1]) / 2, inputs[1:] - inputs[:-1]])
+
+    gaps = None
+    if rows.missing is not None:
+        within = jnp.zeros((*rows.missing.shape, rows.missing.shape[1]), values.dtype)
+        gaps = Gaps(rows.missing, within, within[1:])
+    steps = interpolation(lax.stop_gradient(rows.steps), rows.counted, nodes)
+    data = Transitions(values, forcing, rows.counted, rows.cells, steps, gaps)
+
+    if rows.cells is not None:
+        # The deviations are what the network describes, so they set the scale.
+        after, before = data.regression()
+        spread = jnp.sqrt(rows.counted @ (after**2 + before[:, :p] ** 2) / (2 * rows.counted.sum()))
+        spread = jnp.where(spread > jnp.finfo(values.dtype).eps ** 0.75, spread, 1)
+        data, scale = data._replace(values=values / spread), scale * spread
+    return data, Units(centre, scale, *input_units, rows.short_step), seen

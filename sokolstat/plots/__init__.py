@@ -1,0 +1,48 @@
+"""Pictures of results. They need matplotlib, which is the `plot` extra."""
+
+from typing import Any
+
+from sokolstat.ou import Network, Path
+from sokolstat.sde import Forecast
+
+__all__ = ["plot"]
+
+
+def plot(result: Network | Path | Forecast, kind: str | None = None, *, figure: Any = None) -> Any:
+    """Draw a result, and return the matplotlib figure.
+
+    Args:
+        result: a network, a path or a forecast.
+        kind: for a network, "network" (the default), "drift" for a heat map, or "path".
+        figure: a matplotlib figure or subfigure to draw on, instead of a new one.
+    """
+    import matplotlib as mpl
+
+    from sokolstat.plots import curves, networks
+
+    painters: dict[type, dict[str, Any]] = {
+        Network: {
+            "network": networks.graph,
+            "drift": networks.heat_map,
+            "path": lambda net, new: curves.path(net.path, new),
+        },
+        Path: {"path": curves.path},
+        Forecast: {"forecast": curves.forecast},
+    }
+    if type(result) not in painters:
+        known = ", ".join(cls.__name__ for cls in painters)
+        raise ValueError(f"There is no picture of a {type(result).__name__}; try one of {known}.")
+    kinds = painters[type(result)]
+    if kind is not None and kind not in kinds:
+        raise ValueError(f"kind must be one of {list(kinds)} for this result, got {kind!r}.")
+    result.summary()  # refuses a batch or a failed fit before a window opens
+
+    def canvas(width: float, height: float) -> Any:
+        if figure is not None:
+            return figure
+        from matplotlib import pyplot
+
+        return pyplot.figure(figsize=(width, height), layout="constrained")
+
+    with mpl.rc_context({"axes.spines.top": False, "axes.spines.right": False}):
+        return kinds[kind or next(iter(kinds))](result, canvas)
