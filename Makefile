@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint check-wheel benchmark
+
+demo: $(VENV)/.plot
+	$(BIN)/python -m sokolstat
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+
+lint: $(VENV)/.lint $(VENV)/.plot
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+	$(BIN)/lint-imports
+
+# The demo, from a wheel with no extras, away from the checkout.
+check-wheel: $(BIN)/python
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir "$$scratch" . && \
+	$(PYTHON) -m venv "$$scratch/env" && cd "$$scratch" && \
+	env/bin/pip install --quiet sokolstat-*.whl && env/bin/python -m sokolstat
+
+benchmark: $(VENV)/.test
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.recovery
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra, so that a target installs only what it needs.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
