@@ -36,7 +36,7 @@ def main() -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 5), layout="constrained")
-    left, right = figure.subfigures(1, 2)
+    left, right = figure.subfigures(1, 2, squeeze=False)[0]
     ss.plot(net, figure=left)
     ss.plot(net.path, figure=right)
     figure.savefig(picture, dpi=110)

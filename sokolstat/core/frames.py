@@ -70,7 +70,10 @@ def _from_series(series: Any) -> np.ndarray:
         values[~missing] = series.drop_nulls().to_numpy()
         return values
     values = series.to_numpy()
-    return _from_objects(np.where(missing, None, values) if values.dtype == object else values)
+    if values.dtype == object:
+        values = values.copy()
+        values[missing] = None
+    return _from_objects(values)
 
 
 def _from_objects(values: np.ndarray) -> np.ndarray:

@@ -16,13 +16,13 @@ def conjugate_gradient(
 
     `diagonal` approximates the operator's. The relative `tolerance` defaults to near rounding.
     """
-    tolerance = tolerance or float(jnp.finfo(target.dtype).eps) ** 0.75
+    relative = tolerance or float(jnp.finfo(target.dtype).eps) ** 0.75
     diagonal = lax.stop_gradient(diagonal)
     limit = min(200 + 50 * target.size, 20_000)
 
     def solve(operator: Operator, target: Array) -> Array:
         initial = jnp.vdot(target, target / diagonal)
-        goal = tolerance**2 * initial
+        goal = relative**2 * initial
 
         def step(state: tuple) -> tuple:
             x, residual, direction, size, count = state

@@ -33,7 +33,7 @@ def as_float(value: Any, name: str, dtype: DTypeLike) -> Any:
     if is_traced(value):
         value = jnp.asarray(value)
     elif np.ma.isMaskedArray(value):
-        value = value.astype(dtype).filled(np.nan)
+        value = np.ma.filled(value.astype(dtype), np.nan)
     try:
         array = value if is_traced(value) else np.asarray(value)
         if array.dtype.kind in "biufOV":

@@ -34,18 +34,18 @@ def _rules() -> tuple[np.ndarray, np.ndarray]:
 
 
 _RULES, _REACH = _rules()
-_PAIRS = np.array(np.tril_indices(MAX_POINTS)).T
+_PAIRS = np.array(np.tril_indices(MAX_POINTS), np.int32).T
 
 
 class _Rule(NamedTuple):
-    count: Array
+    points: Array
     weights: Array
     late: Array  # exp((1 - s) A) at each point s
     integrals: Array  # of exp(u A)' slope exp((1 - s - u) A)' over u in [0, 1 - s]
 
     def early(self, point: Array) -> Array:
         """exp(s A); the points are symmetric about one half."""
-        return self.late[self.count - 1 - point]
+        return self.late[self.points - 1 - point]
 
 
 def _fill(point: Array, buffers: tuple, a: Array, slope: Array, rest: Array) -> tuple:
@@ -56,8 +56,8 @@ def _fill(point: Array, buffers: tuple, a: Array, slope: Array, rest: Array) -> 
 
 def _rule(theta: Array, step: Array, slope: Array) -> _Rule:
     a = step * generator(theta)
-    count = jnp.clip(1 + (spread(a) > _REACH).sum(), 3, MAX_POINTS)
-    points, weights = jnp.asarray(_RULES, a.dtype)[count]
+    count = jnp.clip(1 + (spread(a) > _REACH.astype(a.dtype)).sum(), 3, MAX_POINTS)
+    points, weights = jnp.asarray(_RULES.astype(a.dtype))[count]
     empty = jnp.zeros((MAX_POINTS, *a.shape), a.dtype)
     buffers = repeat(_fill, MAX_POINTS, count, (empty, empty), a, generator(slope), 1 - points)
     return _Rule(count, step * weights, *buffers)
@@ -97,10 +97,10 @@ def _blocks(loss: TransitionLoss, theta: Array, index: Array, middles: tuple, be
         node, weight, middles = item
         slope = weight @ (transition(theta, node.step) @ node.zz - node.yz)
         rule = _rule(theta, node.step, slope if bend else jnp.zeros_like(theta))
-        pairs, start = rule.count * (rule.count + 1) // 2, (zero,) * len(middles)
+        pairs, start = rule.points * (rule.points + 1) // 2, (zero,) * len(middles)
         halves = repeat(_add_pair, len(_PAIRS), pairs, start, rule, middles, node.zz, i, j)
         if bend:
-            halves += (repeat(_add_bend, MAX_POINTS, rule.count, zero, rule, node.step, i, j),)
+            halves += (repeat(_add_bend, MAX_POINTS, rule.points, zero, rule, node.step, i, j),)
         return halves
 
     return tuple(half + half.T for half in total(term, (loss.nodes, loss.weight, middles)))

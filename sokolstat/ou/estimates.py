@@ -57,7 +57,8 @@ def intercept(data: Transitions, theta: Array, fit_mean: bool) -> Array:
 
     def term(item: tuple[Array, Array]) -> tuple[Array, Array]:
         step, weights = item
-        mean, response = jnp.hsplit(transition(with_forces, step), [theta.shape[1]])
+        both = transition(with_forces, step)
+        mean, response = both[:, :-p], both[:, -p:]
         return weights.sum() * response, weights @ data.values[1:] - mean @ (weights @ before)
 
     return jnp.linalg.solve(*total(term, (data.nodes.steps, data.nodes.basis.T)))

@@ -69,9 +69,9 @@ def _grid(problem: Problem, empty: Array, penalties: Array | None) -> tuple[Arra
     ratio = jnp.minimum(smallest / jnp.where(largest > 0, largest, 1), 0.5)
     # The margin makes the first network exactly empty.
     margin = 1 + jnp.finfo(pull.dtype).eps ** 0.4
-    penalties = margin * largest * ratio ** jnp.linspace(0, 1, GRID_SIZE, dtype=pull.dtype)
+    grid = margin * largest * ratio ** jnp.linspace(0, 1, GRID_SIZE, dtype=pull.dtype)
     # Denser fits than this only overfit, and the loss is far from convex among them.
-    return penalties, tolerance, len(empty) * jnp.maximum(0.75 * jnp.sqrt(problem.rows), 13)
+    return grid, tolerance, len(empty) * jnp.maximum(0.75 * jnp.sqrt(problem.rows), 13)
 
 
 @jax.jit
@@ -85,14 +85,14 @@ def _path_status(problem: Problem, solutions: l1.Solution) -> Array:
 
 def solve_path(problem: Problem, penalties: Array | None) -> Solutions:
     empty = l1.solve(*_empty_problem(problem))
-    penalties, tolerance, budget = _grid(problem, empty.x, penalties)
+    levels, tolerance, budget = _grid(problem, empty.x, penalties)
     loss, penalty = problem[:2]
-    penalties, solutions = l1.solve_path(loss, penalty, penalties, empty, tolerance, budget)
-    return Solutions(penalties, solutions.x, tolerance, _path_status(problem, solutions))
+    levels, solutions = l1.solve_path(loss, penalty, levels, empty, tolerance, budget)
+    return Solutions(levels, solutions.x, tolerance, _path_status(problem, solutions))
 
 
 @jax.jit
-@jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+@jax.checkpoint
 def _risk_step(args: tuple[Problem, Array], _: None, point: tuple[Array, Array]) -> tuple:
     (problem, noise), (level, theta) = args, point
     loss = problem.loss

@@ -56,12 +56,12 @@ def _path_result(
     if risks is not None:
         status = first_failure(status, (jnp.isfinite(risks.risk), Status.NOT_IDENTIFIED))
     at_bound = (path.thetas <= problem.penalty.lower).any(axis=2)
-    columns = path.penalties, problem.units.drift(path.thetas), at_bound, *(risks or (None,) * 3)
+    df, df_se, risk = risks or (None, None, None)
+    columns = path.penalties, problem.units.drift(path.thetas), df, df_se, risk, at_bound
     if asked is not None:
         rank = jnp.argsort(jnp.argsort(asked, descending=True))
         columns = jax.tree.map(lambda column: column[rank], columns)
-    penalties, drifts, at_bound, df, df_se, risk = columns
-    return Path(penalties, drifts, df, df_se, risk, at_bound, problem.units.scale, status)
+    return Path(*columns, problem.units.scale, status)
 
 
 @dataclass(frozen=True)

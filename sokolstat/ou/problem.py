@@ -143,8 +143,7 @@ def plain_loss(nodes: Nodes) -> TransitionLoss:
 @jax.jit
 def _pilot_problem(problem: Problem) -> tuple:
     start, memory, noise = problem.autoregression()
-    p, m = start.shape
-    rows = problem.rows * problem.nodes.share.sum()
+    p, rows = len(start), problem.rows * problem.nodes.share.sum()
     # The universal threshold when p is near n, fading to no penalty as the rows multiply.
     threshold = jnp.sqrt(2 * np.log(p).item() * jnp.minimum(p / rows, 1) / problem.rows)
     step = problem.nodes.share @ problem.nodes.step / problem.nodes.share.sum()

@@ -127,14 +127,14 @@ class Network(_SeriesFit):
         for name, level in inputs.items():
             if name not in self.about.inputs:
                 raise ValueError(f"{name!r} is not among the inputs {self.about.inputs}.")
-            intercept += level * self.input_effects[..., self.about.inputs.index(name)]
+            effect = self.input_effects[..., self.about.inputs.index(name)]
+            intercept += level * jnp.nan_to_num(effect)  # the other terms carry an absorbed input
         return OrnsteinUhlenbeck.unchecked(self.drift, intercept, self.noise_cov, self.names)
 
     def forecast(self, t: Any, *, level: float = 0.95, inputs: Mapping | None = None) -> Forecast:
         """Means and bands at times `t` after the last row, with any `inputs` held constant."""
         if missing := [name for name in self.about.inputs if name not in (inputs or {})]:
-            if not jnp.isnan(self.input_effects).all():
-                raise ValueError(f"Give the future level of {missing} in inputs=.")
+            raise ValueError(f"Give the future level of {missing} in inputs=.")
         return self.model_at(inputs or {}).forecast(self.last, t, level=level)
 
     def edges(self, *, all: bool = False) -> Table:
@@ -176,8 +176,8 @@ class Network(_SeriesFit):
             notes.append(f"Adjusted for {', '.join(names)}; the mean is at inputs of zero.")
             if absorbed.any():
                 notes.append(
-                    f"The shared course or other inputs already explain {', '.join(names[absorbed])}"
-                    ", which has no effect of its own to estimate."
+                    "The shared course or other inputs leave no effect to estimate for "
+                    f"{', '.join(names[absorbed])}."
                 )
         if self.replicates is not None:
             notes.append(f"Frequencies are from {self.replicates} block bootstrap fits.")

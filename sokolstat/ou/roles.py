@@ -41,11 +41,10 @@ class Source:
             raise ValueError(f"{role} cannot be traced: close over it as a NumPy array.")
         if isinstance(spec, str | int):
             return {spec: self._named(spec, role)}
-        if isinstance(spec, list | tuple) and len(spec) != self.rows:
-            if all(np.ndim(part) or self._has(part) for part in spec) or len(spec) < 8:
-                parts = (self.take(part, f"{role}[{i}]") for i, part in enumerate(spec))
-                return {key: column for part in parts for key, column in part.items()}
-        found = frames.columns(spec, role)
+        if self._is_several(spec):
+            parts = (self.take(part, f"{role}[{i}]") for i, part in enumerate(spec))
+            return {key: column for part in parts for key, column in part.items()}
+        found: Columns | None = frames.columns(spec, role)
         if found is None and np.ndim(spec) == 2:
             found = {f"{role}[{i}]": column for i, column in enumerate(np.asarray(spec).T)}
         found = found or {role: frames.vector(spec, role)}
@@ -57,8 +56,12 @@ class Source:
         self._require_aligned(spec, role)
         return found
 
-    def _has(self, key: Hashable) -> bool:
-        return key in (self.table or {}) or key in self.index
+    def _is_several(self, spec: Any) -> bool:
+        """Whether `spec` lists columns or their names, rather than one value for each row."""
+        if not isinstance(spec, list | tuple) or len(spec) == self.rows:
+            return False
+        known = self.index | (self.table or {})
+        return not spec or any(np.ndim(part) or part in known for part in spec)
 
     def _named(self, key: Hashable, role: str) -> np.ndarray:
         known = self.index | (self.table or {})
@@ -96,7 +99,7 @@ class Source:
         return np.stack(columns, axis=1), names
 
     def inputs(self, spec: Any) -> tuple[Any, tuple[Hashable, ...]]:
-        """The inputs as a matrix, and their names. Text becomes one indicator for each later level."""
+        """The inputs as a matrix, and their names. Text becomes indicators of its later levels."""
         if is_traced(spec):
             matrix = jnp.asarray(spec)
             if matrix.ndim not in (1, 2) or len(matrix) != self.rows:

@@ -160,7 +160,7 @@ def _moves(
 def _propose(
     criterion: _Criterion, fit: l1.Solution, frozen: Array, limit: Array, capacity: int
 ) -> tuple[Array, Array, Array]:
-    """A better `theta` by the quadratic model, its number of moves, and each entry's z statistic."""
+    """A better `theta` by the quadratic model, its number of moves, and the z statistics."""
     theta, loss = fit.x, criterion.loss
     free = criterion.trial(theta)[0].free(theta)
     candidate = criterion.penalty.penalised & (theta == 0)

@@ -106,7 +106,7 @@ def read(
         missing = _missing_cells(values, names, counted, notes)
         _require_noise(values, names, counted, 1.0 if is_traced(steps) else steps)
     arrays = values, forcing, short * tick, steps, counted, progress
-    rows = Rows(*(as_float(array, "series", dtype) for array in arrays), cells, missing)
+    rows = Rows._make([*(as_float(array, "series", dtype) for array in arrays), cells, missing])
     count = len(np.unique(replicate[1:][counted]))
     return rows, About(
         names, input_names, time_unit, int(counted.sum()), count, distinct, (*notes,)
@@ -135,7 +135,7 @@ def _clock(
         found = source.take(times, "times")
         if len(found) != 1:
             raise ValueError(f"times must be one column, got {list(found)}.")
-        return clock.ticks(*found.values(), unit)
+        return clock.ticks(next(iter(found.values())), unit)
     dates = source.dates()
     if dt is None:
         if dates is None:
@@ -180,13 +180,15 @@ def _require_no_dropped_rows(source: Source, replicate: np.ndarray) -> None:
     if len(source.index) != 1 or replicate.any() or source.rows < 3:
         return
     [(key, labels)] = source.index.items()
-    if labels.dtype.kind in "iuf" and (steps := np.diff(labels.astype(float))).min() > 0:
-        if steps.max() > 1.25 * steps.min():
-            raise ValueError(
-                f"dt says that the steps are equal, but the index jumps before row "
-                f"{steps.argmax() + 1}. If rows were dropped, put them back empty or pass "
-                f"times={key!r}; if the steps are equal, reset the index."
-            )
+    if labels.dtype.kind not in "iuf":
+        return
+    steps = np.diff(labels.astype(float))
+    if 0 < 1.25 * steps.min() < steps.max():
+        raise ValueError(
+            f"dt says that the steps are equal, but the index jumps before row "
+            f"{steps.argmax() + 1}. If rows were dropped, put them back empty or pass "
+            f"times={key!r}; if the steps are equal, reset the index."
+        )
 
 
 def _order(values: Any, names: tuple, replicate: np.ndarray, ticks: Any, notes: list) -> np.ndarray:

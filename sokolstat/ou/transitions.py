@@ -100,7 +100,8 @@ def standardise(rows: Rows, nodes: int, fit_mean: bool) -> tuple[Transitions, Un
     p = rows.values.shape[1]
     seen = jnp.ones(rows.values.shape, bool) if rows.missing is None else ~jnp.isnan(rows.values)
     values, centre, scale = _standardised(rows.values, seen, fit_mean)
-    inputs, *input_units = _standardised(rows.inputs, jnp.ones(rows.inputs.shape, bool), fit_mean)
+    given = jnp.ones(rows.inputs.shape, bool)
+    inputs, input_centre, input_scale = _standardised(rows.inputs, given, fit_mean)
 
     # Between two rows an input may jump or drift, so its change has a coefficient of its own.
     constant = jnp.ones((len(values) - 1, int(fit_mean and rows.cells is None)), values.dtype)
@@ -119,4 +120,4 @@ def standardise(rows: Rows, nodes: int, fit_mean: bool) -> tuple[Transitions, Un
         spread = jnp.sqrt(rows.counted @ (after**2 + before[:, :p] ** 2) / (2 * rows.counted.sum()))
         spread = jnp.where(spread > jnp.finfo(values.dtype).eps ** 0.75, spread, 1)
         data, scale = data._replace(values=values / spread), scale * spread
-    return data, Units(centre, scale, *input_units, rows.short_step), seen
+    return data, Units(centre, scale, input_centre, input_scale, rows.short_step), seen

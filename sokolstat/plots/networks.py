@@ -43,8 +43,8 @@ def graph(net: Network, canvas: Canvas) -> Any:
     for target, source in np.argwhere(effects):
         effect = effects[target, source]
         arrow = FancyArrowPatch(
-            places[source],
-            places[target],
+            tuple(places[source]),
+            tuple(places[target]),
             arrowstyle="-|>",
             connectionstyle="arc3,rad=0.12",
             mutation_scale=6 + 1.5 * radius,

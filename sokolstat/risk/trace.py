@@ -76,7 +76,7 @@ def exact_traces(curvature: Curvature, free: Array, size: int) -> Traces:
 def probed_traces(curvature: Curvature, free: Array) -> Traces:
     """Hutchinson's estimate. The signs are fixed, so that it varies smoothly along a path."""
     diagonal = lax.stop_gradient(curvature.diagonal)
-    signs = np.random.default_rng(0).choice(np.int8([-1, 1]), (PROBES, *free.shape))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (PROBES, *free.shape))
 
     def hessian(direction: Array) -> Array:
         return jnp.where(free, curvature.hessian(direction), 0)

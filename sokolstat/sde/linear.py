@@ -28,8 +28,8 @@ class Linear(NamedTuple):
         push = t * self.intercept
         size = lax.stop_gradient(jnp.abs(push).max() + ~push.any())
         generator = jnp.pad(jnp.column_stack([t * self.drift, push / size]), ((0, 1), (0, 0)))
-        carry, shift = jnp.hsplit(expm(generator)[:p], [p])
-        return carry, size * shift[:, 0], t * gramian(t * self.drift, self.noise_cov)
+        top = expm(generator)[:p]
+        return top[:, :p], size * top[:, p], t * gramian(t * self.drift, self.noise_cov)
 
 
 @jax.jit
@@ -82,5 +82,5 @@ def simulate(process: Linear, x0: Array, steps: Array, key: Array, regular: bool
         return x, scale * x
 
     shocks = jax.random.normal(key, (len(steps), len(x0)), x0.dtype)
-    later = lax.scan(jax.checkpoint(advance), x0 / scale, (steps, shocks))[1]  # pyright: ignore
+    later = lax.scan(jax.checkpoint(advance), x0 / scale, (steps, shocks))[1]
     return jnp.vstack([x0, later])

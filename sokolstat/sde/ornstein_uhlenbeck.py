@@ -121,7 +121,8 @@ class OrnsteinUhlenbeck(eqx.Module):
         require(level, "level", lambda level: (level > 0) & (level < 1), "between 0 and 1")
         t = as_float(t, "t", self.drift.dtype).reshape(-1)
         level = as_float(level, "level", self.drift.dtype)
-        return Forecast(jnp.asarray(t), *_bands(*self.moments(x0, t), level), self.names)
+        mean, lower, upper, level = _bands(*self.moments(x0, t), level)
+        return Forecast(jnp.asarray(t), mean, lower, upper, level, self.names)
 
     def simulate(self, times: Any, x0: Any = None, *, key: Array) -> Float[Array, "times p"]:
         """An exact path at increasing `times`. It starts at `x0`, or else in the long-run law."""

@@ -25,7 +25,9 @@ def stationary(
 @stationary.defjvp
 def _stationary_jvp(gradient: Callable, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     _, free, diagonal, args = primals
-    x = stationary(gradient, *primals)  # so that higher derivatives see x move
+    # Higher derivatives must see x move. Reverse mode unwraps one checkpoint, and then strips
+    # every custom rule that it can see from the body of a scan, the caller's included.
+    x = jax.checkpoint(jax.checkpoint(partial(stationary, gradient)))(*primals)
 
     def hessian(direction: Array) -> Array:
         image = jax.jvp(lambda x: gradient(x, args), (x,), (jnp.where(free, direction, 0),))[1]

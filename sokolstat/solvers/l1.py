@@ -55,7 +55,7 @@ class _Corrections(NamedTuple):
     """BFGS updates to a metric, as signed outer products."""
 
     vectors: Array  # (chunks, 2 * CHUNK, entries): added and subtracted in turn
-    count: Array
+    pairs: Array
 
     @classmethod
     def empty(cls, x: Array) -> "_Corrections":
@@ -69,7 +69,7 @@ class _Corrections(NamedTuple):
             chunk = self.vectors[index]
             return image + (signs * (chunk @ direction.ravel())) @ chunk
 
-        chunks = (self.count + CHUNK - 1) // CHUNK
+        chunks = (self.pairs + CHUNK - 1) // CHUNK
         return lax.fori_loop(0, chunks, correct, metric(direction).ravel()).reshape(direction.shape)
 
     def add(self, metric: Metric, secant: _Secant) -> "_Corrections":
@@ -81,9 +81,9 @@ class _Corrections(NamedTuple):
         seen = trust * seen + (1 - trust) * modelled
         usable = (modelled > 0) & (seen < 1e4 * modelled)
         pair = jnp.stack([change.ravel() * lax.rsqrt(seen), image.ravel() * lax.rsqrt(modelled)])
-        place = self.count // CHUNK, 2 * (self.count % CHUNK), 0
+        place = self.pairs // CHUNK, 2 * (self.pairs % CHUNK), 0
         vectors = lax.dynamic_update_slice(self.vectors, jnp.where(usable, pair, 0)[None], place)
-        return _Corrections(vectors, self.count + 1)
+        return _Corrections(vectors, self.pairs + 1)
 
 
 def _minimise(
@@ -126,7 +126,7 @@ def _minimise(
         empty = _Corrections.empty(start.x)
         memory = jnp.clip(2 * state[0].steps, 3 * CHUNK, CHUNK * len(empty.vectors))
         return lax.while_loop(
-            lambda state: unfinished(state) & (state[3].count < memory), step, (*state, empty)
+            lambda state: unfinished(state) & (state[3].pairs < memory), step, (*state, empty)
         )[:3]
 
     start = start._replace(converged=jnp.array(False), steps=jnp.zeros_like(start.steps))

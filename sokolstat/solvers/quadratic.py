@@ -61,7 +61,7 @@ class _State(NamedTuple):
     outside: Array  # and off it
     direction: Array
     previous: Array  # squared violation behind `direction`; infinite after a restart
-    count: Array
+    steps: Array
 
 
 def descend(
@@ -104,10 +104,10 @@ def descend(
         x, gradient, previous = lax.cond(
             (clipped != target).any(), leave_face, lambda: (target, gradient + length * image, size)
         )
-        return assess(x, gradient, direction, previous, state.count + 1)
+        return assess(x, gradient, direction, previous, state.steps + 1)
 
     start = assess(x, gradient, jnp.zeros_like(x), restart, jnp.array(0))
     goal = factor**2 * (start.inside + start.outside)
     return lax.while_loop(
-        lambda state: (state.inside + state.outside > goal) & (state.count < MAX_STEPS), step, start
+        lambda state: (state.inside + state.outside > goal) & (state.steps < MAX_STEPS), step, start
     ).x

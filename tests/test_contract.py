@@ -1,0 +1,266 @@
+"""The rules that every public estimator follows. A new estimator joins `ESTIMATORS`."""
+
+import contextlib
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from matplotlib import pyplot
+from numpy.testing import assert_allclose
+
+import sokolstat as ss
+from tests.simulate import regular
+
+
+@dataclass(frozen=True)
+class Estimator:
+    function: Callable
+    data: Callable  # seed -> a table of three columns
+    call: Callable  # (table, hyperparameter, **options) -> result
+    estimate: Callable  # result -> array
+    in_units: Callable  # (estimate, the columns' scales) -> the estimate for the rescaled table
+
+    def __call__(self, data, hyper=0.5, **options):
+        return self.call(data, hyper, **options)
+
+    def scalar(self, data, hyper):
+        """One number that depends on every estimate, and whether the fit succeeded."""
+        result = self(data, hyper)
+        estimate = self.estimate(result)
+        return jnp.vdot(np.cos(np.arange(estimate.size)), estimate), result.ok
+
+
+def _series(seed):
+    return regular(seed, 3, 300, 0.5)[1]
+
+
+def _drift_in_units(drift, scale):
+    return drift * scale[:, None] / scale
+
+
+ESTIMATORS = {
+    "ou.path": Estimator(
+        ss.ou.path,
+        _series,
+        lambda x, h, **options: ss.ou.path(x, h, penalties=[0.1 * h, 0.02 * h], **options),
+        lambda path: path.drifts,
+        _drift_in_units,
+    ),
+    "ou.fit": Estimator(ss.ou.fit, _series, ss.ou.fit, lambda net: net.drift, _drift_in_units),
+}
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ESTIMATORS]
+)
+def estimator(request):
+    return ESTIMATORS[request.param]
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def spoiled(data):
+    data = data.copy()
+    data[7, 1] = np.inf
+    return data
+
+
+def test_every_public_estimator_is_listed():
+    public = {getattr(ss.ou, name) for name in ss.ou.__all__ if name.islower()}
+    assert public == {estimator.function for estimator in ESTIMATORS.values()}
+
+
+def test_jit_agrees_with_a_direct_call_and_has_no_callbacks(estimator):
+    data = estimator.data(0)
+    lowered = jax.jit(estimator).lower(data, 0.5)
+    assert "callback" not in lowered.as_text()
+    compiled = lowered.compile()
+    ours, direct = jax.tree.leaves(compiled(data, 0.5)), jax.tree.leaves(estimator(data))
+    for traced, expected in zip(ours, direct, strict=True):
+        assert_allclose(traced, expected, rtol=1e-6, atol=1e-9)
+    failed = compiled(data, np.nan)
+    assert failed.status == ss.Status.BAD_INPUT and np.isnan(estimator.estimate(failed)).all()
+
+
+def test_vmap_isolates_a_bad_replicate(estimator):
+    batch = np.stack([estimator.data(0), spoiled(estimator.data(1)), estimator.data(2)])
+    results = jax.vmap(estimator)(batch)
+    assert results.ok.tolist() == [True, False, True]
+    estimates = estimator.estimate(results)
+    assert np.isnan(estimates[1]).all()
+    for i in (0, 2):
+        assert_allclose(estimates[i], estimator.estimate(estimator(batch[i])), atol=1e-7)
+    assert "batch" in repr(results)
+    with pytest.raises(ValueError, match="batch"):
+        results.summary()
+    assert len(jax.tree.map(lambda leaf: leaf[0], results).to_frame())
+
+
+def _along_a_line(estimator):
+    """The scalar as a function of moves in the data and in the hyperparameter."""
+    data = estimator.data(0)
+    direction = np.random.default_rng(1).standard_normal(data.shape)
+    return lambda move: estimator.scalar(data + move[0] * direction, 0.5 + move[1])[0]
+
+
+def _differences(function, step):
+    return np.array([function(step * e) - function(-step * e) for e in np.eye(2)]) / (2 * step)
+
+
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.grad])
+def test_first_derivatives_match_finite_differences(estimator, mode):
+    function = _along_a_line(estimator)
+    assert_allclose(jax.jit(mode(function))(np.zeros(2)), _differences(function, 1e-4), rtol=1e-5)
+
+
+def test_second_derivatives_match_finite_differences(estimator):
+    function = _along_a_line(estimator)
+    expected = _differences(lambda at: _differences(lambda by: function(at + by), 1e-3), 1e-3)
+    # Inside a scan, JAX can lose custom derivative rules at second order.
+    hessian = jax.jit(jax.hessian(lambda move: jax.lax.map(function, move[None])[0]))
+    assert_allclose(hessian(np.zeros(2)), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_failed_replicate_adds_zero_to_a_shared_gradient_only_if_masked(estimator):
+    good = estimator.data(0)
+    batch = np.stack([good, spoiled(good)])
+
+    def total(hyper, mask):
+        results = jax.vmap(estimator, (0, None))(batch, hyper)
+        estimates = estimator.estimate(results).reshape(2, -1)
+        return jnp.where(results.ok[:, None] | ~mask, estimates, 0).sum()
+
+    gradient = jax.jit(jax.grad(total))
+    up, down = (estimator.estimate(estimator(good, 0.5 + h)).sum() for h in (1e-4, -1e-4))
+    assert_allclose(gradient(0.5, True), (up - down) / 2e-4, rtol=1e-5)
+    assert np.isnan(gradient(0.5, False))
+
+
+def test_new_values_neither_recompile_nor_go_stale(estimator):
+    data, other = estimator.data(0), estimator.data(1)
+    expected = np.asarray(estimator.estimate(estimator(other, 0.7)))
+    with compilations() as seen:
+        before = np.asarray(estimator.estimate(estimator(data, 0.4, tolerance=1e-9)))
+        data[:] = other
+        after = np.asarray(estimator.estimate(estimator(data, 0.7)))
+    assert not seen
+    assert np.array_equal(after, expected) and not np.allclose(before, after)
+
+
+def test_the_compilation_counter_counts():
+    with compilations() as seen:
+        jax.jit(lambda x: x + 1)(np.ones(3))
+    assert len(seen) == 1
+
+
+def test_results_are_modules_that_pickle_and_print(estimator):
+    result = estimator(estimator.data(0))
+    assert isinstance(result, eqx.Module) and len(repr(result)) < 120
+    copy = pickle.loads(pickle.dumps(result))
+    assert str(copy.summary()) == str(result.summary())
+    assert np.array_equal(estimator.estimate(copy), estimator.estimate(result))
+    assert "<table>" in result.summary()._repr_html_()
+    assert result.to_frame().shape == result.to_frame("polars").shape
+
+
+def test_units_do_not_matter(estimator):
+    data, scale = estimator.data(0), np.array([1e-9, 1.0, 1e7])
+    rescaled = estimator((data + np.array([50.0, -3.0, 1e3])) * scale)
+    expected = estimator.in_units(estimator.estimate(estimator(data)), scale)
+    assert_allclose(estimator.estimate(rescaled), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [np.ndarray.tolist, jnp.asarray, np.asfortranarray, pd.DataFrame, pl.DataFrame],
+    ids=["list", "jax", "fortran", "pandas", "polars"],
+)
+def test_containers_give_the_same_answer(estimator, hold):
+    data = estimator.data(0)
+    expected = estimator.estimate(estimator(data))
+    assert_allclose(estimator.estimate(estimator(hold(data))), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_narrow_types_are_promoted(estimator, dtype):
+    data = np.round(1000 * estimator.data(0))
+    estimate = estimator.estimate(estimator(data.astype(dtype)))
+    assert estimate.dtype == np.float64
+    assert_allclose(estimate, estimator.estimate(estimator(data)), rtol=1e-9)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_float32_on_request(estimator, x64):
+    data = estimator.data(0)
+    expected = np.asarray(estimator.estimate(estimator(data)))
+    with jax.enable_x64(x64):
+        result = estimator(data, dtype=np.float32)
+    assert np.float64 not in {leaf.dtype.type for leaf in jax.tree.leaves(result)}
+    assert_allclose(estimator.estimate(result), expected, atol=2e-3)
+
+
+def test_without_x64_the_error_names_the_fix(estimator):
+    with jax.enable_x64(False), pytest.raises(ValueError, match=r"ss\.enable_x64\(\)"):
+        estimator(estimator.data(0))
+
+
+def test_names_stay_plain_text(estimator):
+    names = ["<b>cost</b>", r"$\notmath$", "_x & y"]
+    result = estimator(pd.DataFrame(estimator.data(0), columns=names))
+    assert list(result.names) == names
+    assert "<b>" not in result.summary()._repr_html_()
+    figure = ss.plot(result)
+    figure.canvas.draw()
+    pyplot.close(figure)
+
+
+def test_bad_input_is_named(estimator):
+    data = estimator.data(0)
+    with pytest.raises(ValueError, match=r"'b'.* row 7"):
+        estimator(pd.DataFrame(spoiled(data), columns=list("abc")))
+    with pytest.raises(ValueError, match=r"'note'.* text"):
+        estimator(pd.DataFrame(data).assign(note="fine"))
+    with pytest.raises(ValueError, match="shape"):
+        estimator(data.reshape(7, -1, 3))
+    with pytest.raises(ValueError, match="rows"):
+        estimator(data[:2])
+    with pytest.raises(ValueError, match="real numbers"):
+        estimator(data + 1j)
+
+
+def test_nothing_is_printed_when_piped(estimator, capfd):
+    estimator(estimator.data(0))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_importing_changes_no_setting_and_loads_no_heavy_library():
+    program = """
+import sys, jax
+before = dict(jax.config.values)
+import sokolstat
+assert all(jax.config.values[key] == value for key, value in before.items())
+assert not {"matplotlib", "pandas", "narwhals", "tqdm"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
