@@ -30,8 +30,11 @@ class Objective:
     def violation(self, drift, penalty):
         """The largest failure of the optimality conditions."""
         gradient, bound = self.value_and_grad(drift)[1], penalty * self.weights
-        at_zero = np.maximum(np.abs(gradient) - bound, 0)
-        return np.where(drift == 0, at_zero, np.abs(gradient + bound * np.sign(drift))).max()
+        excess = np.abs(gradient + np.where(drift == 0, 0, bound) * np.sign(drift))
+        excess = np.where(drift == 0, np.maximum(excess - bound, 0), excess)
+        # A rate at its bound of -5 / dt may pull further down.
+        held = np.eye(self.p, dtype=bool) & np.isclose(self.dt * drift, -5, rtol=1e-12)
+        return np.where(held & (gradient > 0), 0, excess).max()
 
 
 def scipy_path(series, dt, penalties, tolerance):

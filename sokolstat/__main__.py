@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 
 import numpy as np
 
@@ -15,6 +16,8 @@ def main() -> None:
     parser.add_argument("--picture", default="sokolstat-demo.png", help="where to save the picture")
     picture = parser.parse_args().picture
 
+    # On four short series, optimising the machine code takes far longer than it saves.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     ss.enable_x64()
     print("US quarterly data, 1959 to 2009, in percent. Public domain: FRED and the Bureau of")
     print("Labor Statistics, from statsmodels' macrodata.\n", flush=True)

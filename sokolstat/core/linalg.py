@@ -42,12 +42,31 @@ def conjugate_gradient(
 
 def inverse(matrix: Array, keep: Array | None = None) -> Array:
     """The inverse of the block of a positive definite matrix that `keep` marks; zero elsewhere."""
-    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
-    if keep is not None:
-        block = keep[:, None] & keep
-        return jnp.where(block, inverse(jnp.where(block, matrix, eye)), 0)
-    root = solve_triangular(jnp.linalg.cholesky(matrix), eye, lower=True)
-    return root.T @ root
+    if keep is None:
+        return _inverse_and_root(matrix)[0]
+    block, eye = keep[:, None] & keep, jnp.eye(len(matrix), dtype=matrix.dtype)
+    return jnp.where(block, inverse(jnp.where(block, matrix, eye)), 0)
+
+
+def _inverse_and_root(matrix: Array) -> tuple[Array, Array]:
+    """The inverses of the matrix and of its Cholesky factor.
+
+    Halving skips the products with zeros and the mirror images, which are most of the work.
+    """
+    if not 128 < len(matrix) <= 2048:  # outside, it saves less than it costs to compile
+        eye = jnp.eye(len(matrix), dtype=matrix.dtype)
+        root = solve_triangular(jnp.linalg.cholesky(matrix), eye, lower=True)
+        return root.T @ root, root
+    h = len(matrix) // 2
+    first, first_root = _inverse_and_root(matrix[:h, :h])
+    whitened = matrix[h:, :h] @ first_root.T
+    last, last_root = _inverse_and_root(matrix[h:, h:] - whitened @ whitened.T)
+    slopes = whitened @ first_root
+    cross = -last @ slopes
+    return (
+        jnp.block([[first - slopes.T @ cross, cross.T], [cross, last]]),
+        jnp.block([[first_root, jnp.zeros_like(cross.T)], [-last_root @ slopes, last_root]]),
+    )
 
 
 def correlation(covariance: Array) -> tuple[Array, Array]:

@@ -5,18 +5,16 @@ The derivative of `exp(A)` along V is the integral of `exp((1 - s) A) V exp(s A)
 """
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sokolstat.core.expm import expm_frechet, spread
 from sokolstat.core.loops import repeat, total
 from sokolstat.ou.loss import Nodes, TransitionLoss, generator, transition
-from sokolstat.risk.trace import Curvature
 
 MAX_POINTS = 16
 _ACCURACY = 1e-6
@@ -34,81 +32,80 @@ def _rules() -> tuple[np.ndarray, np.ndarray]:
 
 
 _RULES, _REACH = _rules()
-_PAIRS = np.array(np.tril_indices(MAX_POINTS), np.int32).T
+# The pairs of points, five at a time: one pass over a large block then adds five products.
+_PAIRS = np.pad(np.tril_indices(MAX_POINTS), ((0, 0), (0, 4)), constant_values=MAX_POINTS)
+_PAIRS = _PAIRS.reshape(2, -1, 5).swapaxes(0, 1).astype(np.int32)
 
 
 class _Rule(NamedTuple):
+    """The quadrature at one node, with A = step * generator."""
+
     points: Array
-    weights: Array
+    weights: Array  # times the step
     late: Array  # exp((1 - s) A) at each point s
-    integrals: Array  # of exp(u A)' slope exp((1 - s - u) A)' over u in [0, 1 - s]
+    bends: Array  # the step times the integral of exp(u A)' slope exp((1 - s - u) A)' up to 1 - s
 
     def early(self, point: Array) -> Array:
         """exp(s A); the points are symmetric about one half."""
         return self.late[self.points - 1 - point]
 
+    def integrate(self, term: Callable, zero: Any, *args: Any) -> Any:
+        return repeat(term, MAX_POINTS, self.points, zero, self, *args)
+
 
 def _fill(point: Array, buffers: tuple, a: Array, slope: Array, rest: Array) -> tuple:
     exponential, derivative = expm_frechet(rest[point] * a)
-    integral = rest[point] * derivative(slope.T).T
-    return buffers[0].at[point].set(exponential), buffers[1].at[point].set(integral)
+    bend = rest[point] * derivative(generator(slope).T).T[: len(slope)]
+    return buffers[0].at[point].set(exponential), buffers[1].at[point].set(bend)
 
 
 def _rule(theta: Array, step: Array, slope: Array) -> _Rule:
     a = step * generator(theta)
     count = jnp.clip(1 + (spread(a) > _REACH.astype(a.dtype)).sum(), 3, MAX_POINTS)
     points, weights = jnp.asarray(_RULES.astype(a.dtype))[count]
-    empty = jnp.zeros((MAX_POINTS, *a.shape), a.dtype)
-    buffers = repeat(_fill, MAX_POINTS, count, (empty, empty), a, generator(slope), 1 - points)
+    empty = tuple(jnp.zeros((MAX_POINTS, *x.shape), a.dtype) for x in (a, slope))
+    buffers = repeat(_fill, MAX_POINTS, count, empty, a, step * slope, 1 - points)
     return _Rule(count, step * weights, *buffers)
 
 
 def _pick(matrix: Array, rows: Array, columns: Array) -> Array:
     # Two steps make the large gather one of whole rows, which is several times faster.
-    return (
-        matrix.at[:, columns].get(mode="promise_in_bounds").at[rows].get(mode="promise_in_bounds")
-    )
+    narrow = matrix.at[:, columns].get(mode="promise_in_bounds")
+    return narrow.at[rows].get(mode="promise_in_bounds")
 
 
-def _add_pair(
-    pair: Array, halves: tuple, rule: _Rule, middles: tuple, zz: Array, i: Array, j: Array
+def _add_pairs(
+    chunk: Array, halves: tuple, rule: _Rule, middles: tuple, zz: Array, i: Array, j: Array
 ) -> tuple:
-    a, b = jnp.asarray(_PAIRS)[pair]
+    a, b = jnp.asarray(_PAIRS)[chunk]
     p = len(middles[0])
-    weight = rule.weights[a] * rule.weights[b] / jnp.where(a == b, 2, 1)
-    right = _pick(weight * rule.early(a) @ zz @ rule.early(b).T, j, j)
-    return tuple(
-        half + right * _pick(rule.late[a, :p, :p].T @ middle @ rule.late[b, :p, :p], i, i)
-        for half, middle in zip(halves, middles, strict=True)
-    )
+    weights = jnp.where(a < rule.points, rule.weights[a] * rule.weights[b] / (1 + (a == b)), 0)
+    rights = weights[:, None, None] * rule.early(a) @ zz @ rule.early(b).mT
+
+    def add(half: Array, middle: Array) -> Array:
+        lefts = rule.late[a, :p, :p].mT @ middle @ rule.late[b, :p, :p]
+        return sum(
+            (_pick(x, i, i) * _pick(y, j, j) for x, y in zip(lefts, rights, strict=True)), half
+        )
+
+    return tuple(map(add, halves, middles))
 
 
-def _add_bend(point: Array, half: Array, rule: _Rule, step: Array, i: Array, j: Array) -> Array:
-    early = step * rule.weights[point] * rule.early(point)
-    return half + _pick(early, j, i) * _pick(rule.integrals[point], i, j)
-
-
-def _blocks(loss: TransitionLoss, theta: Array, index: Array, middles: tuple, bend: bool) -> tuple:
-    """The Gram matrix for each middle factor, then the rest of the Hessian if `bend` is set."""
-    i, j = jnp.divmod(index, theta.shape[1])
-    zero = jnp.zeros((len(index), len(index)), theta.dtype)
-
-    def term(item: tuple[Nodes, Array, tuple]) -> tuple:
-        node, weight, middles = item
-        slope = weight @ (transition(theta, node.step) @ node.zz - node.yz)
-        rule = _rule(theta, node.step, slope if bend else jnp.zeros_like(theta))
-        pairs, start = rule.points * (rule.points + 1) // 2, (zero,) * len(middles)
-        halves = repeat(_add_pair, len(_PAIRS), pairs, start, rule, middles, node.zz, i, j)
-        if bend:
-            halves += (repeat(_add_bend, MAX_POINTS, rule.points, zero, rule, node.step, i, j),)
-        return halves
-
-    return tuple(half + half.T for half in total(term, (loss.nodes, loss.weight, middles)))
+def _half_grams(rule: _Rule, middles: tuple, zz: Array, i: Array, j: Array) -> tuple:
+    chunks = (rule.points * (rule.points + 1) // 2 + 4) // 5
+    zeros = (jnp.zeros((len(i), len(i)), zz.dtype),) * len(middles)
+    return repeat(_add_pairs, len(_PAIRS), chunks, zeros, rule, middles, zz, i, j)
 
 
 def grams(loss: TransitionLoss, theta: Array, index: Array, *middles: Array) -> tuple[Array, ...]:
     """The Gauss-Newton matrix on the flat positions `index`, with each of `middles` as weight."""
-    return _blocks(loss, theta, index, middles, bend=False)
+
+    def term(item: tuple[Nodes, tuple]) -> tuple:
+        node, middles = item
+        rule = _rule(theta, node.step, jnp.zeros_like(theta))
+        return _half_grams(rule, middles, node.zz, *jnp.divmod(index, theta.shape[1]))
+
+    return tuple(half + half.T for half in total(term, (loss.nodes, middles)))
 
 
 def score_middle(loss: TransitionLoss, noise: Array) -> Array:
@@ -116,31 +113,62 @@ def score_middle(loss: TransitionLoss, noise: Array) -> Array:
     return loss.weight @ noise @ loss.weight
 
 
-@dataclass(frozen=True)
-class TransitionCurvature(Curvature):
-    """The general curvature, with faster products and blocks."""
+def _add_bend(point: Array, half: Array, rule: _Rule, i: Array, j: Array) -> Array:
+    early = rule.weights[point] * rule.early(point)
+    return half + _pick(early, j, i) * _pick(rule.bends[point], i, j)
 
-    source: TransitionLoss
+
+def _add_push(point: Array, change: Array, rule: _Rule, direction: Array) -> Array:
+    p = len(direction)
+    return change + rule.weights[point] * rule.late[point, :p, :p] @ direction @ rule.early(point)
+
+
+def _add_pull(point: Array, image: Array, rule: _Rule, direction: Array, force: Array) -> Array:
+    p, early, bend = len(direction), rule.early(point), rule.bends[point]
+    left = (rule.late[point, :p, :p].T @ force).at[:, :p].add(bend @ direction.T)
+    return image + rule.weights[point] * (left @ early.T + (direction @ early[:, :p]).T @ bend)
+
+
+class TransitionCurvature(NamedTuple):
+    """`risk.trace.Curvature` for the transition loss, without autodiff."""
+
+    loss: TransitionLoss
     middle: Array
+    rules: _Rule
+    diagonal: Array
+
+    def push(self, direction: Array) -> Array:
+        zero = jnp.zeros_like(direction)
+        return lax.map(lambda rule: rule.integrate(_add_push, zero, direction), self.rules)
+
+    def weigh(self, change: Array) -> Array:
+        return jnp.stack([self.loss.weight, self.middle]) @ (change @ self.loss.nodes.zz)
 
     def hessian(self, direction: Array) -> Array:
-        return jax.jvp(self.source.value_and_grad, (self.x,), (direction,))[1][1]
+        forces = self.loss.weight @ self.push(direction) @ self.loss.nodes.zz
+        zero = jnp.zeros_like(direction)
+        return total(
+            lambda x: x[0].integrate(_add_pull, zero, direction, x[1]), (self.rules, forces)
+        )
 
     def blocks(self, index: Array) -> tuple[Array, Array, Array]:
-        middles = self.source.weight, self.middle
-        gram, noise, bend = _blocks(self.source, self.x, index, middles, bend=True)
-        return gram + bend, gram, noise
+        i, j = jnp.divmod(index, self.diagonal.shape[1])
+
+        def term(item: tuple[_Rule, tuple, Array]) -> tuple:
+            gram, noise = _half_grams(*item, i, j)
+            return item[0].integrate(_add_bend, gram, i, j), gram, noise
+
+        items = self.rules, (self.loss.weight, self.middle), self.loss.nodes.zz
+        hessian, gram, noise = (half + half.T for half in total(term, items))
+        return hessian, gram, noise
 
 
 def curvature(loss: TransitionLoss, theta: Array, noise: Array) -> TransitionCurvature:
     """The curvature at `theta`, for residuals with the covariance `noise` at each node."""
-    nodes, middle = loss.nodes, score_middle(loss, noise)
-    return TransitionCurvature(
-        fitted=lambda theta: jax.lax.map(lambda step: transition(theta, step), nodes.step),
-        loss=lambda mean: jnp.vdot(mean, loss.weight @ (mean @ nodes.zz / 2 - nodes.yz)),
-        noise=lambda change: middle @ change @ nodes.zz,
-        x=theta,
-        diagonal=loss.metric(theta).diagonal,
-        source=loss,
-        middle=middle,
-    )
+
+    def rule(item: tuple[Nodes, Array]) -> _Rule:
+        node, weight = item
+        return _rule(theta, node.step, weight @ (transition(theta, node.step) @ node.zz - node.yz))
+
+    rules = lax.map(rule, (loss.nodes, loss.weight))
+    return TransitionCurvature(loss, score_middle(loss, noise), rules, loss.metric(theta).diagonal)

@@ -69,11 +69,11 @@ def edge_scores(problem: Problem, path: Solutions, evidence: Array | None) -> Ar
 
     The path shares credit between rival edges, and the evidence is net of the chosen network.
     """
-    problem, thetas = lax.stop_gradient((problem, path.thetas))
+    problem, thetas, gradient = lax.stop_gradient((problem, path.thetas, path.gradients[-1]))
     p = thetas.shape[1]
     size = jnp.abs(thetas).mean(axis=0)
     # The pull of the loss orders the entries that never enter, below all that do.
-    pull = jnp.abs(problem.loss.value_and_grad(thetas[-1])[1])
+    pull = jnp.abs(gradient)
     pull = jnp.where(problem.penalty.penalised, pull / problem.penalty.weights, 0)
     smallest = jnp.where(size > 0, size, 1).min()
     scores = jnp.where(size > 0, size, smallest * pull / (2 * pull.max() + ~pull.any()))

@@ -22,6 +22,7 @@ class Solutions(NamedTuple):
 
     penalties: Array
     thetas: Array
+    gradients: Array  # of the loss; not differentiable
     tolerance: Array
     status: Array
 
@@ -88,7 +89,8 @@ def solve_path(problem: Problem, penalties: Array | None) -> Solutions:
     levels, tolerance, budget = _grid(problem, empty.x, penalties)
     loss, penalty = problem[:2]
     levels, solutions = l1.solve_path(loss, penalty, levels, empty, tolerance, budget)
-    return Solutions(levels, solutions.x, tolerance, _path_status(problem, solutions))
+    status = _path_status(problem, solutions)
+    return Solutions(levels, solutions.x, solutions.gradient, tolerance, status)
 
 
 @jax.jit

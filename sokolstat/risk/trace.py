@@ -8,7 +8,7 @@ is `tr(J^-1 N)`, where N is G with the noise covariance between its two derivati
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,31 +21,51 @@ EXACT_SIZES = (128, 192, 288, 416, 576, 768, 1024)
 PROBES = 4
 
 
+class Curvature(Protocol):
+    """The matrices J, G and N at one point."""
+
+    @property
+    def diagonal(self) -> Array:
+        """Approximates that of J."""
+        ...
+
+    def hessian(self, direction: Array) -> Array: ...
+
+    def push(self, direction: Array) -> Array:
+        """The change in the fitted values along a direction."""
+        ...
+
+    def weigh(self, change: Array) -> Array:
+        """The middle factors of G and N, applied to a change in the fitted values."""
+        ...
+
+    def blocks(self, index: Array) -> tuple[Array, Array, Array]:
+        """J, G and N on the flat positions `index`."""
+        ...
+
+
 @dataclass(frozen=True)
-class Curvature:
-    """The matrices J, G and N of `loss(fitted(x))` at `x`, by autodiff."""
+class Autodiff:
+    """The curvature of any `loss(fitted(x))` at `x`."""
 
     fitted: Callable[[Array], Array]
     loss: Callable[[Array], Array]  # quadratic
     noise: Callable[[Array], Array]  # applies the covariance of the loss's gradient
     x: Array
-    diagonal: Array  # approximates that of J
+    diagonal: Array
 
     def hessian(self, direction: Array) -> Array:
         gradient = jax.grad(lambda x: self.loss(self.fitted(x)))
         return jax.jvp(gradient, (self.x,), (direction,))[1]
 
     def push(self, direction: Array) -> Array:
-        """The change in the fitted values along a direction."""
         return jax.jvp(self.fitted, (self.x,), (direction,))[1]
 
     def weigh(self, change: Array) -> Array:
-        """The middle factors of G and N, applied to a change in the fitted values."""
         curved = jax.jvp(jax.grad(self.loss), (jnp.zeros_like(change),), (change,))[1]
         return jnp.stack([curved, self.noise(change)])
 
     def blocks(self, index: Array) -> tuple[Array, Array, Array]:
-        """J, G and N on the flat positions `index`."""
         basis = jax.nn.one_hot(index, self.x.size, dtype=self.x.dtype).reshape(-1, *self.x.shape)
         hessian = jax.vmap(self.hessian)(basis).reshape(len(index), -1)[:, index]
         changes = jax.vmap(self.push)(basis)
@@ -88,7 +108,7 @@ def probed_traces(curvature: Curvature, free: Array) -> Traces:
         left, right = jax.vmap(curvature.push)(jnp.stack([jnp.where(free, solved, 0), direction]))
         return curvature.weigh(right).reshape(2, -1) @ left.ravel()
 
-    df, covariance = lax.map(probe, signs).T
+    df, covariance = jax.vmap(probe)(signs).T
     return Traces(df.mean(), covariance.mean(), lax.stop_gradient(df).std(ddof=1) / PROBES**0.5)
 
 

@@ -14,7 +14,7 @@ from sokolstat.core.loops import choose, scan
 from sokolstat.solvers.implicit import stationary
 from sokolstat.solvers.quadratic import Penalty, descend
 
-MAX_STEPS = 5000
+MAX_STEPS = 3000
 FORCING = 0.04  # each step cuts the model's violation by this factor
 CHUNK = 3  # secant pairs applied at a time, so that a short run pays for few
 
@@ -129,7 +129,9 @@ def _minimise(
             lambda state: unfinished(state) & (state[3].pairs < memory), step, (*state, empty)
         )[:3]
 
-    start = start._replace(converged=jnp.array(False), steps=jnp.zeros_like(start.steps))
+    # A path that has run away once does not come back, so its later points fail at no cost.
+    steps = jnp.where(start.steps < MAX_STEPS, 0, MAX_STEPS)
+    start = start._replace(converged=jnp.array(False), steps=steps)
     return lax.while_loop(unfinished, cycle, (start, secant, jnp.ones((), dtype)))[0]
 
 

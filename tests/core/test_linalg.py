@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.test_util import check_grads
@@ -28,6 +29,14 @@ def test_the_inverse_of_a_block():
     expected = np.zeros((5, 5))
     expected[np.ix_(keep, keep)] = np.linalg.inv(MATRIX[np.ix_(keep, keep)])
     assert_allclose(inverse(MATRIX, keep), expected, atol=1e-12)
+
+
+def test_a_large_ill_conditioned_inverse_keeps_its_digits():
+    basis = np.linalg.qr(np.random.default_rng(1).standard_normal((301, 301)))[0]
+    spectrum = np.geomspace(1, 1e-10, 301)
+    expected = basis / spectrum @ basis.T
+    found = jax.jit(inverse)(basis * spectrum @ basis.T)
+    assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
 
 
 def test_correlation_tolerates_a_constant():

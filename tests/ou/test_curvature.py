@@ -4,8 +4,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sokolstat.ou.curvature import curvature
-from sokolstat.ou.loss import Nodes, TransitionLoss
-from sokolstat.risk.trace import Curvature
+from sokolstat.ou.loss import Nodes, TransitionLoss, transition
+from sokolstat.risk.trace import Autodiff
 
 P, M = 4, 6
 
@@ -21,12 +21,21 @@ def random_problem(norm):
 
 @jax.jit
 def both_ways(loss, theta, noise):
-    fast = curvature(loss, theta, noise)
-    general = Curvature(fast.fitted, fast.loss, fast.noise, theta, fast.diagonal)
+    (nodes, weight), fast = loss, curvature(loss, theta, noise)
+    general = Autodiff(
+        fitted=lambda theta: jax.lax.map(lambda step: transition(theta, step), nodes.step),
+        loss=lambda mean: jax.numpy.vdot(mean, weight @ (mean @ nodes.zz / 2 - nodes.yz)),
+        noise=lambda change: weight @ noise @ weight @ change @ nodes.zz,
+        x=theta,
+        diagonal=fast.diagonal,
+    )
     index = np.array([0, 3, 5, 7, 8, 14, 21, 22])
-    gradient = jax.grad(lambda theta: fast.loss(fast.fitted(theta)))(theta)
-    ours = *fast.blocks(index), fast.hessian(theta), loss.value_and_grad(theta)[1]
-    return ours, (*general.blocks(index), general.hessian(theta), gradient)
+    move = jax.numpy.cos(theta * 7)
+    gradient = jax.grad(lambda theta: general.loss(general.fitted(theta)))(theta)
+    return [
+        (*way.blocks(index), way.hessian(move), way.weigh(way.push(move)), slope)
+        for way, slope in ((fast, loss.value_and_grad(theta)[1]), (general, gradient))
+    ]
 
 
 @pytest.mark.parametrize("norm", [0.01, 1, 4, 15])

@@ -13,8 +13,8 @@ CHAIN = np.array([[-1.3, 0, 0], [0.8, -1, 0], [0, -0.7, -0.8]])
 
 
 def test_a_long_series_recovers_drift_mean_and_noise():
-    series = simulate(np.random.default_rng(0), CHAIN, np.full(50_000, 0.7), NOISE) + [5, -20, 0]
-    net = ss.ou.fit(series, 0.7)
+    series = simulate(np.random.default_rng(0), CHAIN, np.full(50_000, 0.7), NOISE)
+    net = ss.ou.fit(series + np.array([5, -20, 0]), 0.7)
     assert np.array_equal(net.drift != 0, CHAIN != 0)
     assert (np.abs(net.drift - CHAIN) <= 4 * net.se).all() and net.se.max() < 0.02
     assert_allclose(net.mean, [5, -20, 0], atol=0.04)
@@ -54,7 +54,7 @@ def test_a_chain_has_no_indirect_edges_even_at_long_steps():
 
 
 def test_edges_run_from_source_to_target_and_scores_rank_them_all():
-    series = simulate(np.random.default_rng(3), CHAIN, np.full(300, 0.5), NOISE)
+    series = simulate(np.random.default_rng(3), CHAIN, np.full(3000, 0.5), NOISE)
     net = ss.ou.fit(series, 0.5, names="abc")
     found = {(edge["source"], edge["target"]): edge["estimate"] for edge in net.edges()}
     assert found == {("a", "b"): net.drift[1, 0], ("b", "c"): net.drift[2, 1]}
@@ -98,7 +98,7 @@ def test_the_summary_says_what_it_describes():
 
 
 def test_bootstrap_frequencies_separate_edges_from_the_rest():
-    series = simulate(np.random.default_rng(3), CHAIN, np.full(300, 0.5), NOISE)
+    series = simulate(np.random.default_rng(3), CHAIN, np.full(3000, 0.5), NOISE)
     first, again, other = (
         ss.ou.fit(series, 0.5, bootstrap=50, key=key)
         for key in (jax.random.key(0), jax.random.PRNGKey(0), jax.random.key(1))

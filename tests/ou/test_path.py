@@ -32,13 +32,26 @@ def test_the_path_matches_scipy():
     assert not edges(path.drifts[0]).any() and edges(path.drifts[1]).any()
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_optimality_with_random_units_and_weights(seed):
+def random_problem(seed):
     rng = np.random.default_rng(seed)
     dt = rng.choice([0.05, 0.5, 1.0])
     series = regular(seed, 10, 530, dt)[1] * np.exp(rng.uniform(-1, 1, 10))
     weights = rng.choice([0, 0.5, 1, 2, np.inf], (10, 10), p=[0.05, 0.3, 0.3, 0.25, 0.1])
     np.fill_diagonal(weights, 0)
+    return series, dt, weights
+
+
+def test_a_free_edge_that_runs_to_infinity_is_a_failure():
+    """Here a huge free entry times a tiny penalised one buys an effect at no cost."""
+    series, dt, weights = random_problem(0)
+    with pytest.raises(ss.FitError, match="left free") as caught:
+        ss.ou.path(series, dt, weights=weights, risk=False, **RAW)
+    assert np.abs(np.asarray(caught.value.result.drifts)[:, weights == 0]).max() > 1000
+
+
+@pytest.mark.parametrize("seed", range(1, 11))
+def test_optimality_with_random_units_and_weights(seed):
+    series, dt, weights = random_problem(seed)
     path = ss.ou.path(series, dt, weights=weights, **RAW)
     assert violations(path, series, dt, weights).max() < 1e-6
     drifts = np.asarray(path.drifts)
@@ -97,6 +110,19 @@ def test_df_is_the_finite_difference_divergence(steps):
     assert np.abs(df - df.round()).max() > 0.01
 
 
+def test_df_on_interest_rates_matches_the_dense_formula():
+    series, dt = interest_rates().to_numpy(), 1 / 12
+    path, objective = ss.ou.path(series, dt, **RAW), Objective(series, dt)
+    for drift, df in zip(np.asarray(path.drifts)[4::5], path.df[4::5], strict=True):
+        basis = np.eye(100)[drift.ravel() != 0].reshape(-1, 10, 10)
+        # A complex step differentiates SciPy's gradient exactly.
+        hessian = [objective.value_and_grad(drift + 1e-30j * e)[1].imag / 1e-30 for e in basis]
+        changes = np.array([expm_frechet(dt * drift, dt * e)[1] for e in basis])
+        gram = np.einsum("aij,bij->ab", changes @ objective.s00, changes)
+        assert abs(np.trace(np.linalg.solve(np.array(hessian)[:, drift != 0], gram)) - df) < 1e-5
+
+
+@pytest.mark.slow
 def test_df_is_the_divergence_on_interest_rates():
     """The fit depends on the later rows only through n p-by-p moments, so p^2 moves suffice."""
     series, dt, p = interest_rates().to_numpy(), 1 / 12, 10
@@ -115,7 +141,7 @@ def test_df_is_the_divergence_on_interest_rates():
     df = 0
     for i, j in np.ndindex(p, p):
         move = np.outer(basis[:, i], np.eye(p)[j])
-        df += np.tensordot(predictions(1e-4 * move) - predictions(-1e-4 * move), move) / 2e-4
+        df += np.tensordot(predictions(1e-3 * move) - predictions(-1e-3 * move), move) / 2e-3
     assert_allclose(path.df[4::5], df, atol=1e-5)
 
 

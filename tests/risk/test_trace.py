@@ -3,7 +3,7 @@ import numpy as np
 import scipy.stats
 from numpy.testing import assert_allclose
 
-from sokolstat.risk.trace import PROBES, Curvature, probed_traces, traces
+from sokolstat.risk.trace import PROBES, Autodiff, probed_traces, traces
 from sokolstat.solvers import l1
 from sokolstat.solvers.quadratic import Penalty
 from tests.solvers.losses import Squares
@@ -11,7 +11,7 @@ from tests.solvers.losses import Squares
 
 def curvature(loss, x, noise):
     diagonal = loss.metric(x).diagonal
-    return Curvature(loss.fitted, loss.value, lambda v: noise * v / len(noise), x, diagonal)
+    return Autodiff(loss.fitted, loss.value, lambda v: noise * v / len(noise), x, diagonal)
 
 
 def test_a_nonlinear_fit_has_the_traces_of_its_finite_difference_jacobian():
