@@ -16,6 +16,7 @@ DESIGNS = {
     "unequal": random_drift,
     "chain": chain_drift,
     "hub": hub_drift,
+    "sink": lambda rng, p: hub_drift(rng, p).T,
     "independent": lambda rng, p: -np.diag(rng.uniform(0.3, 2, p)),
 }
 
@@ -112,7 +113,7 @@ def row(label, figures):
 def simulated():
     print("| |", *(f"dt {dt:g}, n {n:,} |" for dt, n in SETTINGS))
     row("lasso VAR", (mean_f1("random", *setting, 20, lasso_var) for setting in SETTINGS))
-    for design in ("random", "unequal", "chain", "hub"):
+    for design in ("random", "unequal", "chain", "hub", "sink"):
         row(design, (mean_f1(design, *setting) for setting in SETTINGS))
     row("false edges", (false_edges(*setting) for setting in SETTINGS))
     row("SURE's excess", (sure_excess(*setting) for setting in SETTINGS))

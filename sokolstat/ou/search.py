@@ -1,9 +1,7 @@
 """The best network: refit supports from the path, then add, drop and swap single edges.
 
-A network's criterion is its deviance plus a charge for each edge, in the manner of the extended
-BIC. With k of P possible edges present, the next costs `log(n) / 2 + 2 log((P - k) / (k + 1))`,
-and at least BIC's `log(n)`. Moves are found on the deviance's quadratic model with the sweep
-operator, and kept if a refit confirms them.
+A network's criterion is its deviance plus a charge for its edges. Moves are found on the
+deviance's quadratic model with the sweep operator, and kept if a refit confirms them.
 """
 
 from functools import partial
@@ -17,6 +15,7 @@ from jax import Array, lax
 from sokolstat.core.linalg import inverse
 from sokolstat.core.loops import choose, iterate
 from sokolstat.core.status import Status, first_failure
+from sokolstat.ou.charge import Charge, charge, degrees, endpoints
 from sokolstat.ou.curvature import grams
 from sokolstat.ou.loss import TransitionLoss
 from sokolstat.ou.noise import step_noise, weighted_loss
@@ -31,14 +30,11 @@ class _Criterion(NamedTuple):
     loss: TransitionLoss
     penalty: Penalty
     rows: Array
-    price: Array  # (p, m): BIC's charge for each edge
-    crowding: Array  # entry k: the further charge for edge k + 1, for the many networks of its size
+    charge: Charge
     tolerance: Array
 
     def __call__(self, fit: l1.Solution) -> Array:
-        edges = self.edges(fit.x)
-        crowding = jnp.where(jnp.arange(len(self.crowding)) < edges.sum(), self.crowding, 0)
-        return 2 * self.rows * fit.value + jnp.where(edges, self.price, 0).sum() + crowding.sum()
+        return 2 * self.rows * fit.value + self.charge(self.edges(fit.x))
 
     def edges(self, theta: Array) -> Array:
         return self.penalty.penalised & (theta != 0)
@@ -51,15 +47,8 @@ class _Criterion(NamedTuple):
 @jax.jit
 def _criterion(problem: Problem, noise: Array) -> _Criterion:
     loss = weighted_loss(problem.nodes, noise, problem.rows)
-    # Filled-in cells overstate the evidence for an edge, so it is charged more.
-    excess = 1 / problem.available - 1
-    effective = problem.rows * problem.nodes.share.sum()
-    price = jnp.log(effective) * (1 + excess) + np.log(len(excess)).item() * excess
-    size = jnp.arange(excess.size + 1, dtype=excess.dtype)
-    odds = jnp.maximum((problem.penalty.penalised.sum() - size) / (size + 1), 1)
-    crowding = jnp.maximum(2 * jnp.log(odds) - jnp.log(effective) / 2, 0)
     loose = problem._replace(tolerance=jnp.full_like(problem.tolerance, 1e-3)).step_tolerance()
-    return _Criterion(loss, problem.penalty, problem.rows, price, crowding, loose)
+    return _Criterion(loss, problem.penalty, problem.rows, charge(problem), loose)
 
 
 class _Walk(NamedTuple):
@@ -116,16 +105,22 @@ class _Tableau(NamedTuple):
 
 def _moves(
     criterion: _Criterion,
+    theta: Array,
     tableau: _Tableau,
     index: Array,
     movable: Array,
-    size: Array,
     limit: Array,
 ) -> tuple[_Tableau, Array]:
     """Make the best move, up to `limit` times, while it lowers the modelled criterion."""
-    price, rows = criterion.price.ravel()[index], criterion.rows
-    singular = jnp.finfo(price.dtype).eps ** 0.6
-    others = size - (tableau.fitted & movable).sum()
+    rows, singular = criterion.rows, jnp.finfo(theta.dtype).eps ** 0.6
+    before, ends = degrees(criterion.edges(theta)), endpoints(index, theta.shape)
+    originally = tableau.fitted
+
+    def charges(fitted: Array) -> tuple[Array, Array]:
+        now = before.at[np.array([[0], [1]]), ends].add(
+            fitted.astype(int) - originally, mode="drop"
+        )
+        return criterion.charge.margins(now, index, fitted & movable)
 
     def best_swap(tableau: _Tableau) -> tuple[Array, Array, Array]:
         t, b, fitted = tableau
@@ -133,19 +128,15 @@ def _moves(
         pivot = d - t**2 / d[:, None]
         gain = (b**2 / d)[:, None] + (b - t * (b / d)[:, None]) ** 2 / pivot
         allowed = (fitted & movable)[:, None] & (~fitted & movable) & (pivot > singular)
-        gain = jnp.where(allowed, rows * gain + price[:, None] - price, -jnp.inf)
+        gain = jnp.where(allowed, rows * gain - charges(fitted)[1], -jnp.inf)
         out, into = jnp.divmod(gain.argmax(), len(d))
         return gain[out, into], out, into
 
     def move(state: tuple) -> tuple:
         tableau, count, _ = state
         t, b, fitted = tableau
-        edges = others + (fitted & movable).sum()
-        charge = jnp.where(
-            fitted, -price - criterion.crowding[edges - 1], price + criterion.crowding[edges]
-        )
         allowed = movable & (fitted | (jnp.diag(t) > singular))
-        gain = jnp.where(allowed, rows * b**2 / jnp.diag(t) - charge, -jnp.inf)
+        gain = jnp.where(allowed, rows * b**2 / jnp.diag(t) - charges(fitted)[0], -jnp.inf)
         k = gain.argmax()
         gain, first, last = lax.cond(gain[k] > 0.01, lambda _: (gain[k], k, k), best_swap, tableau)
         sweeps = jnp.where(gain > 0.01, 1 + (first != last), 0)
@@ -185,7 +176,7 @@ def _propose(
     pivots = jnp.maximum(jnp.abs(jnp.diag(tableau.matrix)), jnp.finfo(theta.dtype).eps ** 0.6)
     evidence = jnp.sqrt(criterion.rows * scatter(promise, vector**2 / pivots))
     movable = real & (criterion.penalty.penalised & ~frozen).ravel()[index]
-    tableau, count = _moves(criterion, tableau, index, movable, criterion.edges(theta).sum(), limit)
+    tableau, count = _moves(criterion, theta, tableau, index, movable, limit)
     return scatter(theta, jnp.where(tableau.fitted, tableau.vector / scale, 0)), count, evidence
 
 
