@@ -1,5 +1,7 @@
 """How well networks are recovered, beside a lasso VAR. The slow tests assert on these figures."""
 
+from itertools import product
+
 import numpy as np
 from scipy.linalg import expm, solve_continuous_lyapunov
 from sklearn.linear_model import LassoCV, lasso_path
@@ -63,7 +65,7 @@ def sure_excess(dt, n, runs=100):
     return chosen / best
 
 
-def tcell_edges(shuffle=None, **options):
+def tcell_edges(shuffle=None):
     """With a seed, each gene's replicates are shuffled in each experiment, which uncouples them."""
     table = data.read("tcell").sort_values(["experiment", "replicate", "time"])
     if shuffle is not None:
@@ -72,17 +74,18 @@ def tcell_edges(shuffle=None, **options):
             cube = rows[genes].to_numpy().reshape(-1, 10, len(genes))
             cube = np.stack([rng.permutation(gene) for gene in np.moveaxis(cube, 2, 0)], axis=2)
             table.loc[rows.index, genes] = cube.reshape(-1, len(genes))
-    options = options or {"groups": "replicate", "condition": "experiment"}
-    return len(ss.ou.fit(table, times="time", **options).edges())
+    return len(ss.ou.fit(table, times="time", groups=["experiment", "replicate"]).edges())
 
 
-def our_scores(table, **options):
-    return np.asarray(ss.ou.fit(table, times="time", groups="series", **options).scores)
+def our_scores(table, shared_course):
+    net = ss.ou.fit(table, times="time", groups="series", shared_course=shared_course)
+    return np.asarray(net.scores)
 
 
-def lasso_var_scores(table):
+def lasso_var_scores(table, shared_course):
     """The mean absolute coefficient over 12 penalties; the intercept and own lag are free."""
-    values = table.drop(columns=["series", "time"]).to_numpy()
+    values = table.drop(columns=["series", "time"])
+    values = (values - shared_course * values.groupby(table["time"]).transform("mean")).to_numpy()
     values = (values - values.mean(axis=0)) / values.std(axis=0)
     joined = np.diff(table["series"]) == 0
     before, after, scores = values[:-1][joined], values[1:][joined], []
@@ -93,7 +96,7 @@ def lasso_var_scores(table):
     return np.array(scores)
 
 
-def dream4(size, score=our_scores, **options):
+def dream4(size, score, shared_course):
     """The mean AUROC and AUPR over the five networks."""
     gold, results = data.read(f"dream4_size{size}_edges"), []
     for network, table in data.read(f"dream4_size{size}_timeseries").groupby("network"):
@@ -101,7 +104,7 @@ def dream4(size, score=our_scores, **options):
         genes, true = table.columns[2:], gold[gold.network == network]
         truth[genes.get_indexer(true.target), genes.get_indexer(true.regulator)] = True
         pairs = ~np.eye(size, dtype=bool)
-        scored = truth[pairs], score(table, **options)[pairs]
+        scored = truth[pairs], score(table, shared_course)[pairs]
         results.append((roc_auc_score(*scored), average_precision_score(*scored)))
     return np.mean(results, axis=0)
 
@@ -120,11 +123,9 @@ def simulated():
 
 
 def measured():
-    for size in (10, 100):
-        row(f"DREAM4 {size}, lasso VAR", dream4(size, lasso_var_scores))
-        row(f"DREAM4 {size}, default", dream4(size))
-        row(f"DREAM4 {size}, shared_course=False", dream4(size, shared_course=False))
-    print("T cells:", tcell_edges(), "edges; shuffled:", [tcell_edges(seed) for seed in range(3)])
+    for size, course, score in product((10, 100), (False, True), (lasso_var_scores, our_scores)):
+        row(f"DREAM4 {size}, shared_course={course}, {score.__name__}", dream4(size, score, course))
+    print("T cells:", tcell_edges(), "edges; shuffled:", tcell_edges(shuffle=0))
 
 
 if __name__ == "__main__":

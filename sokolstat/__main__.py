@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 
+import jax
 import numpy as np
 
 import sokolstat as ss
@@ -11,13 +12,20 @@ import sokolstat as ss
 HELD, LEVEL, YEARS = "tbill_rate", 8.0, 2.0
 
 
+def compile_quickly() -> None:
+    """Have XLA spend less on the machine code, unless the user has set its flags."""
+    flags = "--xla_backend_optimization_level=0"
+    if jax.__version_info__ < (0, 11):  # later versions refuse this flag
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m sokolstat", description=__doc__)
     parser.add_argument("--picture", default="sokolstat-demo.png", help="where to save the picture")
     picture = parser.parse_args().picture
 
-    # On four short series, optimising the machine code takes far longer than it saves.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    compile_quickly()  # on four short series, optimising takes far longer than it saves
     ss.enable_x64()
     print("US quarterly data, 1959 to 2009, in percent. Public domain: FRED and the Bureau of")
     print("Labor Statistics, from statsmodels' macrodata.\n", flush=True)

@@ -60,7 +60,8 @@ def path(
         dt: the time between rows. Leave it out to use `times` or the frame's dates.
         times: each row's time, or the name of that column.
         groups: labels of replicate series: one or several columns, or their names.
-        condition: labels of the replicates that share a time course.
+        condition: labels of the replicates that share a time course. One of several `groups`
+            columns serves as such too, if the course plainly differs between its levels.
         inputs: known outside drivers, such as a treatment, trend or season.
         names: the variables of an array.
         time_unit: the unit of the rates for dates, from "microsecond" to "year"; "day" by default.
@@ -120,8 +121,9 @@ def fit(
 
     Args:
         select: "network" finds the edges: it refits supports from the path by generalised least
-            squares, then moves single edges while the extended BIC falls. "sure" and "cv" return
-            the penalised fit that predicts best, by Stein's estimate or over five blocks of time.
+            squares, then moves single edges while an extended BIC that allows for hubs falls.
+            "sure" and "cv" return the penalised fit that predicts best, by Stein's estimate or
+            over five blocks of time.
         bootstrap: how many block resamples to repeat the choice on, for `frequencies`.
         key: the random key that the bootstrap needs.
         capacity: room for entries in the search and the standard errors. A direct call adds more

@@ -61,7 +61,7 @@ def _path_result(
     if asked is not None:
         rank = jnp.argsort(jnp.argsort(asked, descending=True))
         columns = jax.tree.map(lambda column: column[rank], columns)
-    return Path(*columns, problem.units.scale, status)
+    return Path(*columns, scale=problem.units.scale, status=status)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from sokolstat.sde import Forecast, OrnsteinUhlenbeck
 
 _CONDITIONAL = "Standard errors are conditional on selection: they treat the chosen edges as given."
 _RULES = {
-    "network": "extended BIC: the best refit along the path, then single-edge moves",
+    "network": "extended BIC, allowing for hubs: the path's best refit, then single-edge moves",
     "sure": "least SURE: the best one-step predictor on the path",
     "cv": "cross-validation over blocks of time",
 }

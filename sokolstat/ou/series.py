@@ -12,7 +12,7 @@ from jax import Array
 from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
 from sokolstat.core.precision import as_float, require
-from sokolstat.ou import clock
+from sokolstat.ou import clock, course
 from sokolstat.ou.roles import Source
 
 MAX_VARIABLES = 2000
@@ -67,8 +67,8 @@ def read(
     if dt is not None and times is not None:
         raise ValueError("Give either dt or times, not both.")
     source = Source(series, names)
-    conditions = source.take(condition, "condition")
-    replicate = frames.codes(conditions | source.take(groups, "groups"), source.rows)
+    conditions, groups = source.take(condition, "condition"), source.take(groups, "groups")
+    replicate = frames.codes(conditions | groups, source.rows)
     forcing, input_names = source.inputs(inputs)
     ticks, tick, time_unit = _clock(source, replicate, dt, times, time_unit, dtype)
     values, names = source.variables()
@@ -88,10 +88,8 @@ def read(
 
     cells, spent = None, 0
     if shared_course and replicate.any():
-        if is_traced(ticks):
-            raise ValueError("Replicates need concrete times, or shared_course=False.")
-        labels = frames.codes(conditions, source.rows)[order]
-        cells, counted = _shared_cells(labels, ticks, counted, notes)
+        labels = ({key: column[order] for key, column in x.items()} for x in (conditions, groups))
+        cells, counted = course.shared_course(values, ticks, counted, *labels, notes=notes)
         spent = 0 if cells is None else len(np.unique(cells[counted]))
     needed = 4 + 2 * len(input_names)
     if counted.sum() - spent < needed:
@@ -214,29 +212,6 @@ def _order(values: Any, names: tuple, replicate: np.ndarray, ticks: Any, notes: 
                 "label those with groups=, by several columns if one does not tell them apart."
             )
     return order
-
-
-def _shared_cells(
-    conditions: np.ndarray, ticks: np.ndarray, counted: np.ndarray, notes: list
-) -> tuple[np.ndarray | None, np.ndarray]:
-    """Label the transitions of one condition between the same two times."""
-    if not counted.any():
-        return None, counted
-    distinct, moment = np.unique(ticks, return_inverse=True)
-    apart = np.diff(distinct) > 1e-6 * np.diff(ticks)[counted].min()
-    moment = np.concatenate([[0], np.cumsum(apart)])[moment]
-    own = np.where(counted, -1, np.arange(len(counted)))
-    keys = np.stack([conditions[1:], moment[:-1], moment[1:], own], axis=1)
-    _, cells, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
-    shared = sizes[cells] > 1
-    if 2 * shared.sum() < counted.sum():
-        notes.append("The series share too few times to remove a common time course.")
-        return None, counted
-    within = " within each condition" if conditions.any() else ""
-    notes.append(f"Removed the time course that the replicates share{within}.")
-    if lost := counted.sum() - shared.sum():
-        notes.append(f"Left out {lost} steps that no other replicate shares.")
-    return cells, shared
 
 
 def _steps(ticks: Any, counted: np.ndarray) -> tuple[Any, Any, int | None, Any]:

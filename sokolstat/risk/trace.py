@@ -108,7 +108,7 @@ def probed_traces(curvature: Curvature, free: Array) -> Traces:
         left, right = jax.vmap(curvature.push)(jnp.stack([jnp.where(free, solved, 0), direction]))
         return curvature.weigh(right).reshape(2, -1) @ left.ravel()
 
-    df, covariance = jax.vmap(probe)(signs).T
+    df, covariance = jax.vmap(probe)(jnp.asarray(signs)).T
     return Traces(df.mean(), covariance.mean(), lax.stop_gradient(df).std(ddof=1) / PROBES**0.5)
 
 

@@ -186,6 +186,16 @@ def test_a_shared_course_is_removed_within_each_condition():
     assert f1(net.drift, CHAIN) == 1 and "within each condition" in net.summary()
 
 
+def test_a_label_between_whose_levels_the_course_differs_acts_as_a_condition():
+    rng = np.random.default_rng(9)
+    courses = 5 * rng.standard_normal((2, 15, 3)).cumsum(axis=1)
+    series = (replicates(rng, CHAIN, 60, 15) + courses[np.arange(60) % 2]).reshape(-1, 3)
+    dish, lab = np.divmod(np.arange(60).repeat(15), 2)
+    net = ss.ou.fit(series, 0.5, groups={"dish": dish, "lab": lab})
+    assert_allclose(net.drift, ss.ou.fit(series, 0.5, groups=dish, condition=lab).drift, atol=1e-7)
+    assert "within each lab, between which it differs" in net.summary()
+
+
 def test_two_replicates_lose_half_their_noise_to_the_course_and_get_it_back():
     series = replicates(np.random.default_rng(10), CHAIN, 2, 4000).reshape(-1, 3) + 7
     net = ss.ou.fit(series, 0.5, groups=np.repeat(["a", "b"], 4000))

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
 
 @pytest.mark.parametrize("setting", recovery.SETTINGS, ids=str)
 class TestEachSetting:
-    @pytest.mark.parametrize("design", ["random", "unequal", "chain", "hub"])
+    @pytest.mark.parametrize("design", ["random", "unequal", "chain", "hub", "sink"])
     def test_edge_f1(self, design, setting):
         assert recovery.mean_f1(design, *setting) >= 0.9
 
@@ -28,5 +28,8 @@ def test_shuffled_t_cells_give_no_network():
 
 @needs_folder
 @pytest.mark.parametrize("size", [10, 100])
-def test_dream4_is_ranked_as_well_as_by_a_lasso_var(size):
-    assert (recovery.dream4(size) >= recovery.dream4(size, recovery.lasso_var_scores)).all()
+@pytest.mark.parametrize("shared_course", [False, True])
+def test_dream4_is_ranked_as_well_as_by_a_lasso_var_of_the_same_data(size, shared_course):
+    scores = recovery.our_scores, recovery.lasso_var_scores
+    ours, theirs = (recovery.dream4(size, score, shared_course) for score in scores)
+    assert (ours >= theirs).all()
