@@ -6,6 +6,7 @@ the first stage, between series of any length.
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +62,8 @@ def _path_result(
     if asked is not None:
         rank = jnp.argsort(jnp.argsort(asked, descending=True))
         columns = jax.tree.map(lambda column: column[rank], columns)
-    return Path(*columns, scale=problem.units.scale, status=status)
+    fields: Any = *columns, problem.units.scale, status
+    return Path(*fields)
 
 
 @dataclass(frozen=True)
