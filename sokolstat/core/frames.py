@@ -2,7 +2,7 @@
 
 import datetime
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,18 +37,44 @@ def columns(data: Any, name: str) -> Columns | None:
 
 
 def index(data: Any) -> Columns:
-    """The levels of a pandas index, by name; an unnamed one is "index"."""
+    """The levels of a pandas index, by name; unnamed ones are "index", or "level_0" and on."""
     pandas = sys.modules.get("pandas")
     if pandas is None or not isinstance(data, pandas.DataFrame | pandas.Series):
         return {}
     levels = (data.index.get_level_values(i) for i in range(data.index.nlevels))
-    return {"index" if x.name is None else x.name: vector(x, "The index") for x in levels}
+    default = "index" if data.index.nlevels == 1 else "level_{}"
+    return {
+        default.format(i) if x.name is None else x.name: vector(x, "The index")
+        for i, x in enumerate(levels)
+    }
+
+
+def require_aligned(levels: Columns, owner: str, other: Any, name: str) -> None:
+    """Refuse pandas data whose index is that of `owner` in another order."""
+    for ours, theirs in zip(levels.values(), index(other).values(), strict=False):
+        if not np.array_equal(ours, theirs) and set(ours.tolist()) == set(theirs.tolist()):
+            raise ValueError(
+                f"{name} has the index of {owner} in another order. Reindex it to match by "
+                "label, or pass its values to match by position."
+            )
+
+
+def positions(labels: Iterable[Hashable], names: Sequence[Hashable], name: str) -> list[int]:
+    """Where each of `names` stands among `labels`. Mere numbers keep their order."""
+    labels = list(labels)
+    if set(names) <= set(labels):
+        return [labels.index(key) for key in names]
+    if any(isinstance(key, str) for key in labels) and any(isinstance(key, str) for key in names):
+        raise ValueError(f"{name} lacks {[key for key in names if key not in labels]}.")
+    return list(range(len(labels)))
 
 
 def vector(data: Any, name: str) -> np.ndarray:
     """One column. Missing numbers become NaN, and times with a zone are converted to UTC."""
     if hasattr(data, "to_series"):  # a pandas index
         data = data.to_series()
+    elif hasattr(data, "categories"):
+        data = sys.modules["pandas"].Series(data)
     found = columns(data, name)
     if found is not None and len(found) == 1:
         return next(iter(found.values()))
@@ -73,7 +99,10 @@ def _from_series(series: Any) -> np.ndarray:
     if values.dtype == object:
         values = values.copy()
         values[missing] = None
-    return _from_objects(values)
+    values = _from_objects(values)
+    if series.dtype in (nw.Categorical, nw.Enum):
+        return values.view(np.dtype(values.dtype, metadata={"categorical": True}))
+    return values
 
 
 def _from_objects(values: np.ndarray) -> np.ndarray:
@@ -100,6 +129,11 @@ def is_text(column: np.ndarray) -> bool:
     return kind in "UST" or (kind == "O" and any(isinstance(x, str | bytes) for x in column))
 
 
+def is_categorical(column: np.ndarray) -> bool:
+    """Whether the column is text, or its frame declared it categorical."""
+    return "categorical" in (column.dtype.metadata or {}) or is_text(column)
+
+
 def numbers(column: np.ndarray, name: str, hint: str = "") -> np.ndarray:
     """The column as float64. Text is refused, even where it spells a number."""
     if is_text(column):
@@ -108,7 +142,7 @@ def numbers(column: np.ndarray, name: str, hint: str = "") -> np.ndarray:
         raise ValueError(f"{name} holds text: {text!r} in row {row}. Convert it to numbers.{hint}")
     try:
         if column.dtype.kind in "biufO":
-            return column.astype(np.float64, copy=False)
+            return column.astype(np.float64, copy=False).view(np.float64)
     except (TypeError, ValueError):
         pass
     raise ValueError(f"{name} must hold real numbers, got {column.dtype}.{hint}")
@@ -136,8 +170,19 @@ def codes(label_columns: Columns, rows: int) -> np.ndarray:
     """One integer for each distinct combination of labels, in order of first appearance."""
     for key, column in label_columns.items():
         require_complete(column, f"The label {key!r}")
-    if not label_columns:
-        return np.zeros(rows, int)
-    seen: dict[tuple, int] = {}
-    combinations = zip(*(column.tolist() for column in label_columns.values()), strict=True)
-    return np.array([seen.setdefault(labels, len(seen)) for labels in combinations])
+    combined = np.zeros(rows, int)
+    for column in label_columns.values():
+        combined = label_codes(combined * rows + label_codes(column).astype(int)).astype(int)
+    return combined
+
+
+def label_codes(column: np.ndarray) -> np.ndarray:
+    """Whole numbers for the labels, in order of first appearance; NaN for a missing one."""
+    if column.dtype == object:
+        seen: dict[Any, int] = {}
+        numbered = [
+            np.nan if x is None or x != x else seen.setdefault(x, len(seen)) for x in column
+        ]
+        return np.array(numbered, float)
+    _, first, inverse = np.unique(column, return_index=True, return_inverse=True)
+    return np.where(column == column, np.argsort(np.argsort(first))[inverse], np.nan)

@@ -1,10 +1,14 @@
-"""Linear algebra on symmetric positive definite operators."""
+"""Linear algebra, mostly on symmetric positive definite operators."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
+
+SMALL = 12  # up to this size, a call to LAPACK or BLAS costs more than the work
 
 Operator = Callable[[Array], Array]
 
@@ -67,6 +71,61 @@ def _inverse_and_root(matrix: Array) -> tuple[Array, Array]:
         jnp.block([[first - slopes.T @ cross, cross.T], [cross, last]]),
         jnp.block([[first_root, jnp.zeros_like(cross.T)], [-last_root @ slopes, last_root]]),
     )
+
+
+def inverse_root(matrix: Array) -> Array:
+    """The upper triangular W with `W @ W.T` the inverse; NaN unless it is positive definite."""
+    p = len(matrix)
+    if p > SMALL:
+        return _inverse_and_root(matrix)[1].T
+    rows, tableau = jnp.arange(p)[:, None], jnp.hstack([matrix, jnp.eye(p, dtype=matrix.dtype)])
+
+    def eliminate(k: Array, tableau: Array) -> Array:
+        return tableau - jnp.where(rows > k, tableau[:, k, None] * (tableau[k] / tableau[k, k]), 0)
+
+    tableau = lax.fori_loop(0, p - 1, eliminate, tableau)
+    return tableau[:, p:].T * lax.rsqrt(jnp.diag(tableau))
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b`. A small one is written out, to fuse with its neighbours and batch well."""
+    if a.shape[1] > SMALL:
+        return a @ b
+    return (a * b).sum(axis=1) if b.ndim == 1 else (a[:, :, None] * b).sum(axis=1)
+
+
+def gram(rows: Array) -> Array:
+    """`rows @ rows.T`."""
+    return rows @ rows.T
+
+
+def jacobian(function: Callable, x: Array, directions: Array | None = None) -> tuple[Any, Any]:
+    """The value, and the derivatives along the columns of `directions` on a leading axis."""
+    directions = jnp.eye(len(x), dtype=x.dtype) if directions is None else directions
+    return jax.vmap(lambda d: jax.jvp(function, (x,), (d,)), 1, (None, 0))(directions)
+
+
+def hessian_columns(gradient: Callable[[Array], Array], x: Array, directions: Array) -> Array:
+    """The derivative of `gradient` times `directions`, with a few columns in memory at a time."""
+    chunk = len(x) if len(x) <= SMALL else 4
+    return lax.map(lambda d: jax.jvp(gradient, (x,), (d,))[1], directions.T, batch_size=chunk).T
+
+
+def masked_inverse(matrix: Array, keep: Array) -> Array:
+    """`inverse` for a block that need be neither symmetric nor definite."""
+    block, eye = keep[:, None] & keep, jnp.eye(len(matrix), dtype=matrix.dtype)
+    return jnp.where(block, jnp.linalg.inv(jnp.where(block, matrix, eye)), 0)
+
+
+def positive_part(matrix: Array) -> Array:
+    """The nearest positive semidefinite matrix to a symmetric one."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return matrix - (vectors * jnp.minimum(values, 0)) @ vectors.T
+
+
+def root_of(variance: Array) -> Array:
+    """A square root whose derivative at zero is zero."""
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
 
 
 def correlation(covariance: Array) -> tuple[Array, Array]:

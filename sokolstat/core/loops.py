@@ -5,12 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
 State = TypeVar("State")
+CHUNK = 32_768  # numbers that stay in the cache, with their temporaries
 
 
 def is_traced(*trees: Any) -> bool:
@@ -42,6 +45,39 @@ def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> 
         return lax.fori_loop(0, limit, turn, state)
 
     return jax.jvp(bounded, primals[1:], tangents[1:])
+
+
+def when(condition: Array, compute: Callable[[], State], otherwise: State) -> State:
+    """`lax.cond` that, under `vmap`, still costs nothing unless some replicate needs it."""
+    state = condition, otherwise
+    return lax.while_loop(lambda s: s[0], lambda _: (jnp.array(False), compute()), state)[1]
+
+
+def in_chunks(function: Callable[..., State], width: int) -> Callable[..., State]:
+    """A loop that `vmap` runs on a CPU for a few replicates of `width` numbers at a time.
+
+    They then stay in the cache, and wait only for the slowest among themselves. It has no
+    derivatives.
+    """
+    if jax.default_backend() != "cpu":
+        return function
+    chunked = jax.custom_batching.custom_vmap(function)
+
+    @chunked.def_vmap
+    def _(count: int, batched: list, *args: Any) -> tuple:
+        moving, shared = eqx.partition(list(args), batched)
+        chunks = -(-count * width // CHUNK)
+        size = -(-count // min(chunks, count))
+        index = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+
+        def run(index: Array) -> State:
+            chunk = jax.tree.map(lambda leaf: leaf[index], moving)
+            return jax.vmap(lambda one: function(*eqx.combine(one, shared)))(chunk)
+
+        results = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], lax.map(run, index))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return chunked
 
 
 def iterate(step: Callable[[Any, State], tuple[State, Array]], args: Any, state: State) -> State:
@@ -96,3 +132,18 @@ def total(term: Callable[[Any], State], items: Any) -> State:
         return jax.tree.map(jnp.add, running, term(item)), None
 
     return lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(term, first)), items)[0]
+
+
+def over_blocks(sums: Callable[[Any], State], rows: Any, width: int) -> State:
+    """The total of `sums` over blocks of `rows` that stay in the cache at `width` numbers a row."""
+    count, size = len(jax.tree.leaves(rows)[0]), max(CHUNK // width, 256)
+    if count <= 8 * size:
+        return sums(rows)
+
+    def block(start: Array) -> State:
+        return sums(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows))
+
+    whole = total(block, jnp.arange(count // size) * size)
+    if not count % size:
+        return whole
+    return jax.tree.map(jnp.add, whole, sums(jax.tree.map(lambda x: x[-(count % size) :], rows)))

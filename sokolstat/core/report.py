@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from sokolstat.core.loops import is_traced
-from sokolstat.core.status import Status
+from sokolstat.core.status import Status, peek
 
 SHOWN_ROWS = 60
 
@@ -137,12 +137,17 @@ class Fit(Report):
             return f"a batch of shape {self.status.shape}"
         return f"failed: {Status(int(self.status)).name}" if self.status else None
 
-    def _require_one(self) -> None:
-        if obstacle := self._obstacle():
+    def _require_one(self, *, traced: bool = False) -> None:
+        """Refuse a batch, a failure that Python can see and, unless allowed, a traced fit."""
+        if self.status.ndim:
             raise ValueError(
-                f"This needs one successful fit, but the result is {obstacle}. "
-                "Pick from a batch with jax.tree.map(lambda x: x[i], result)."
+                f"This needs one fit, not a batch of shape {self.status.shape}. Call it under "
+                "jax.vmap, or pick one with jax.tree.map(lambda x: x[i], result)."
             )
+        if not traced and is_traced(self):
+            raise ValueError("This cannot run under a JAX transformation.")
+        if status := peek(self.status):
+            raise ValueError(f"This needs a successful fit. {status.cause}")
 
 
 def labels(names: Iterable[Any]) -> np.ndarray:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
 from sokolstat.core.loops import is_traced
@@ -26,6 +27,11 @@ class Status(enum.IntEnum):
     NOT_IDENTIFIED = 4
     TOO_FEW_NODES = 5
     TOO_MANY_EDGES = 6
+    BAD_START = 7
+    NOT_LINEAR = 8
+    NO_ROOT = 9
+    TOO_FEW_ROWS = 10
+    LOWER_MINIMUM = 11
 
     @property
     def cause(self) -> str:
@@ -37,27 +43,32 @@ _CAUSES = {
     Status.BAD_INPUT: "An input is not finite, is constant or is out of range. "
     "Call the fit on it directly, outside any transformation, to learn which.",
     Status.COLLINEAR: "A column is a linear combination of others. Remove it.",
-    Status.NOT_CONVERGED: "The solver did not converge. With very small penalties, or entries "
-    "left free, a minimiser may not exist: use larger penalties or weights. In float32, use "
-    "float64.",
+    Status.NOT_CONVERGED: "The solver did not converge. A minimiser may not exist, as with "
+    "very small penalties. In float32, use float64.",
     Status.NOT_IDENTIFIED: "The data do not determine the parameters: the curvature at the "
-    "solution is singular. Use larger penalties, fewer free entries or more rows.",
+    "solution is singular. Use fewer free parameters, more rows or larger penalties.",
     Status.TOO_FEW_NODES: "The time steps vary too widely to interpolate between them. "
     "Raise nodes=, or split the series at its long gaps with groups=.",
     Status.TOO_MANY_EDGES: "The network has more entries than the search has room for. "
     "Raise capacity=, or use ss.ou.path.",
+    Status.BAD_START: "The function or its derivatives are not finite at the start.",
+    Status.NOT_LINEAR: "The model is not linear in the parameters named in linear=.",
+    Status.NO_ROOT: "The equations have no root near the start and within the bounds.",
+    Status.TOO_FEW_ROWS: "There are too few rows with weight for the parameters and the noise.",
+    Status.LOWER_MINIMUM: "A refit found a lower minimum, so the fit is only a local one. Fit "
+    "again with starts=.",
 }
 
 
 class FitError(RuntimeError):
     """A fit failed. `status` gives the cause, and `result` holds what had been computed."""
 
-    def __init__(self, status: Status, result: Any) -> None:
-        super().__init__(status, result)
-        self.status, self.result = status, result
+    def __init__(self, status: Status, result: Any, detail: str | None = None) -> None:
+        super().__init__(status, result, detail)
+        self.status, self.result, self.detail = status, result, detail
 
     def __str__(self) -> str:
-        return self.status.cause
+        return self.detail or self.status.cause
 
 
 def first_failure(*checks: Array | tuple[Array, Status]) -> Array:
@@ -72,7 +83,8 @@ def first_failure(*checks: Array | tuple[Array, Status]) -> Array:
 def peek(status: Array) -> Status | None:
     """The status, if Python can see it."""
     try:
-        return Status(int(status))
+        # Going through NumPy is several times quicker.
+        return Status(int(status if isinstance(status, Tracer) else np.asarray(status)))
     except jax.errors.ConcretizationTypeError:
         return None
 
@@ -95,7 +107,8 @@ def _map_floats(function: Callable[[Array], Array], tree: Tree) -> Tree:
 
 
 @jax.jit
-def _blank(result: Any) -> Any:
+def blank(result: Any) -> Any:
+    """The result with NaN for its numbers if it failed."""
     return _map_floats(lambda leaf: jnp.where(result.status == 0, leaf, jnp.nan), result)
 
 
@@ -108,7 +121,7 @@ def guarded(compute: Callable[[Any], Tree], inputs: Any) -> Tree:
     if is_traced(inputs):
         return _compiled(compute, inputs)
     result: Any = compute(inputs)
-    return _blank(result) if is_traced(result.status) else result
+    return blank(result) if is_traced(result.status) else result
 
 
 def settle(result: Tree, *, throw: bool) -> Tree:
@@ -116,12 +129,12 @@ def settle(result: Tree, *, throw: bool) -> Tree:
     status = peek(result.status)  # pyright: ignore[reportAttributeAccessIssue]
     if status and throw:
         raise FitError(status, result)
-    return _blank(result) if status else result
+    return blank(result) if status else result
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _guarded(compute: Callable, inputs: Any) -> Any:
-    return _blank(compute(inputs))
+    return blank(compute(inputs))
 
 
 _compiled = jax.jit(_guarded, static_argnums=0)
@@ -139,7 +152,7 @@ def _guarded_jvp(compute: Callable, primals: tuple, tangents: tuple) -> tuple:
         result = compute(structure.unflatten([open_.get(i, x) for i, x in enumerate(leaves)]))
         # Zero in value, with every derivative non-zero, so that all orders get poisoned.
         probe = jnp.expm1(sum(map(_probe, values.values())))
-        return _map_floats(lambda leaf: leaf + _poison(ok, probe, leaf), _blank(result))
+        return _map_floats(lambda leaf: leaf + _poison(ok, probe, leaf), blank(result))
 
     return jax.jvp(gated, ({i: leaves[i] for i in moving},), (moving,))
 

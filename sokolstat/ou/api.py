@@ -1,7 +1,6 @@
 """The two entry points."""
 
 import dataclasses
-import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, get_args
 
@@ -11,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from sokolstat.core import frames
+from sokolstat.core.options import count, levels_of, positive, require_choice, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.status import Status, growing, guarded, settle
 from sokolstat.ou.pipeline import Collinear, NetworkPlan, PathPlan
@@ -62,7 +62,7 @@ def path(
         groups: labels of replicate series: one or several columns, or their names.
         condition: labels of the replicates that share a time course. One of several `groups`
             columns serves as such too, if the course plainly differs between its levels.
-        inputs: known outside drivers, such as a treatment, trend or season.
+        inputs: known outside drivers, such as a treatment, trend or season; numbers or categories.
         names: the variables of an array.
         time_unit: the unit of the rates for dates, from "microsecond" to "year"; "day" by default.
         shared_course: remove the mean course of replicates that share their times.
@@ -85,7 +85,7 @@ def path(
     roles = {"times": times, "groups": groups, "condition": condition, "inputs": inputs}
     course = shared_course and fit_mean
     rows, about = read(series, dt, names, time_unit, course, dtype, **roles)
-    plan = PathPlan(_count(nodes, "nodes", 2), bool(fit_mean), bool(risk))
+    plan = PathPlan(count(nodes, "nodes", 2), bool(fit_mean), bool(risk))
     arrays = _inputs(rows, about, weights, penalties, standardize, tolerance)
     return settle(dataclasses.replace(_run(plan, arrays, about), about=about), throw=throw)
 
@@ -135,10 +135,9 @@ def fit(
     >>> net.drift.shape, len(net.edges(all=True))
     ((4, 4), 12)
     """
-    if select not in get_args(Rule):
-        raise ValueError(f"select must be one of {get_args(Rule)}, got {select!r}.")
-    if _count(bootstrap, "bootstrap", 0) and key is None:
-        raise ValueError("The bootstrap needs a key, such as key=jax.random.key(0).")
+    require_choice(select, "select", get_args(Rule))
+    if count(bootstrap, "bootstrap", 0):
+        require_key(key, "The bootstrap")
     dtype = working_dtype(dtype)
     roles = {"times": times, "groups": groups, "condition": condition, "inputs": inputs}
     course = shared_course and fit_mean
@@ -146,18 +145,12 @@ def fit(
     if capacity is None:
         per_row = 8 + 3 * len(about.inputs)
         capacity = max(256 if select == "network" else 1024, per_row * len(about.names))
-    sizes = _count(capacity, "capacity", 1), bootstrap
-    plan = NetworkPlan(_count(nodes, "nodes", 2), bool(fit_mean), True, select, *sizes)
+    sizes = count(capacity, "capacity", 1), bootstrap
+    plan = NetworkPlan(count(nodes, "nodes", 2), bool(fit_mean), True, select, *sizes)
     arrays = _inputs(rows, about, weights, penalties, standardize, tolerance)
     net = _run(plan, arrays._replace(key=key if bootstrap else None), about)
     net = dataclasses.replace(net, path=dataclasses.replace(net.path, about=about))
     return settle(net, throw=throw)
-
-
-def _count(value: Any, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
-    return operator.index(value)
 
 
 def _inputs(
@@ -171,26 +164,24 @@ def _inputs(
         raise ValueError(f"weights must have shape {(p, p)}, got {weights.shape}.")
     require(weights, "weights", lambda w: w >= 0, "zero, positive or infinite")
     if penalties is not None:
-        penalties = as_float(penalties, "penalties", dtype)
-        if penalties.ndim > 1 or not penalties.size:
-            raise ValueError(f"penalties must be a non-empty vector, got shape {penalties.shape}.")
-        penalties = penalties.reshape(-1)
-        require(penalties, "penalties", lambda x: np.isfinite(x) & (x >= 0), "finite and >= 0")
+        penalties = levels_of(penalties, "penalties", dtype)
     if tolerance is None:
         tolerance = 1e-10 if p < 10 else 3e-7  # more digits cost a small system next to nothing
-    tolerance = as_float(tolerance, "tolerance", dtype)
-    require(tolerance, "tolerance", lambda x: x > 0, "positive")
+    tolerance = positive(tolerance, "tolerance", dtype)
     return Inputs(rows, weights, penalties, np.asarray(standardize, bool), tolerance)  # pyright: ignore
 
 
 def _aligned(weights: Any, about: About) -> Any:
     """A frame of weights whose labels are the variables, put in their order."""
     table = frames.columns(weights, "weights")
-    if table is None or set(table) != set(about.names):
+    if table is None:
         return weights
-    [row_names] = [list(level) for level in frames.index(weights).values()][:1] or [[]]
-    order = row_names if set(row_names) == set(about.names) else list(table)
-    return np.stack([table[name] for name in about.names], 1)[[order.index(n) for n in about.names]]
+    matrix = np.stack(list(table.values()), axis=1)
+    if matrix.shape[0] != matrix.shape[1]:
+        return matrix
+    labels = next(iter(frames.index(weights).values()), np.arange(len(table))).tolist()
+    labels = list(table) if labels == list(range(len(table))) else labels
+    return matrix[np.ix_(*(frames.positions(x, about.names, "weights") for x in (labels, table)))]
 
 
 def _run(plan: PathPlan, inputs: Inputs, about: About) -> Any:

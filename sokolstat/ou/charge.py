@@ -18,6 +18,7 @@ from jax.scipy.special import gammaln, logsumexp
 from sokolstat.ou.problem import Problem
 
 URN = 0.5  # each variable's initial stake, in edges
+REVERSIONS = 20  # a random walk seldom seems to have returned to its mean more often
 _LOG_ODDS = np.log([0.5, 0.25, 0.25])  # of no hubs, hub targets and hub sources
 
 
@@ -71,9 +72,13 @@ def endpoints(index: Array, shape: tuple[int, ...]) -> Array:
 
 
 def charge(problem: Problem) -> Charge:
-    # Filled-in cells overstate the evidence for an edge, so it is charged more.
-    excess, possible = 1 / problem.available - 1, problem.penalty.penalised
-    effective = problem.rows * problem.nodes.share.sum()
+    effective, possible = problem.rows * problem.nodes.share.sum(), problem.penalty.penalised
+    # An edge is charged more where its evidence is overstated: by filled-in cells or volatility,
+    # and between series that barely revert within the record, which correlate by chance.
+    reversions = effective * jnp.maximum(1 - problem.autoregression()[1], 0)
+    wandering = 1 / (1 + (reversions / REVERSIONS) ** 4)
+    chance = jnp.outer(wandering, jnp.pad(wandering, (0, possible.shape[1] - len(possible))))
+    excess = (1 + chance) / problem.available - 1
     price = jnp.log(effective) * (1 + excess) + math.log(len(excess)) * excess
     size = jnp.arange(excess.size + 1, dtype=excess.dtype)
     odds = jnp.maximum((possible.sum() - size) / (size + 1), 1)

@@ -1,8 +1,11 @@
 """Times, dates and durations, as numbers in a stated unit."""
 
+from typing import Any
+
 import numpy as np
 
 from sokolstat.core import frames
+from sokolstat.core.loops import is_traced
 
 _SECONDS = {
     "microsecond": 1e-6,
@@ -33,6 +36,18 @@ def ticks(times: np.ndarray, unit: str | None) -> tuple[np.ndarray, float, str |
     resolution, count = np.datetime_data(times.dtype)
     seconds = np.timedelta64(count, resolution) / np.timedelta64(1, "s")  # pyright: ignore
     return times.astype(np.int64), seconds / _SECONDS[unit], unit
+
+
+def duration(span: Any, unit: str | None) -> Any:
+    """Durations as numbers of `unit`. Numbers are returned as they are."""
+    if is_traced(span):
+        return span
+    column = frames.vector(np.ravel(span), "A duration")
+    if not frames.is_temporal(column):
+        return span
+    if column.dtype.kind == "M" or unit not in _SECONDS:
+        raise ValueError(f"Give the time ahead as a number, in the unit of the rates ({unit}).")
+    return (column / np.timedelta64(1, "s") / _SECONDS[unit]).reshape(np.shape(span))
 
 
 def _is_monthly(dates: np.ndarray) -> bool:

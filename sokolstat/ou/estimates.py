@@ -13,6 +13,7 @@ from sokolstat.core.loops import total
 from sokolstat.core.status import Status, first_failure
 from sokolstat.ou.curvature import grams, score_middle
 from sokolstat.ou.loss import TransitionLoss, transition
+from sokolstat.ou.outlook import Ending
 from sokolstat.ou.penalised import Solutions
 from sokolstat.ou.problem import Problem
 from sokolstat.ou.transitions import Transitions
@@ -90,11 +91,29 @@ class Estimates(NamedTuple):
     input_effects: Array
     input_se: Array
     at_bound: Array
+    last: Array
+    ending: Ending
 
 
-@partial(jax.jit, static_argnums=5)
+@jax.jit
+def last_row(data: Transitions, inputs: Array) -> tuple[Array, Array, Array]:
+    """The last values, the covariance of those that are missing, and the last inputs."""
+    covariance = jnp.zeros(2 * data.values.shape[1:], data.values.dtype)
+    if data.gaps is not None:
+        columns = data.gaps.columns[-1]
+        covariance = covariance.at[columns[:, None], columns].set(data.gaps.within[-1], mode="drop")
+    return data.values[-1], covariance, inputs[-1]
+
+
+@partial(jax.jit, static_argnums=6)
 def in_user_units(
-    problem: Problem, theta: Array, se: Array, constant: Array, diffusion: Array, fit_mean: bool
+    problem: Problem,
+    theta: Array,
+    se: Array,
+    constant: Array,
+    diffusion: Array,
+    last: tuple[Array, Array, Array],
+    fit_mean: bool,
 ) -> Estimates:
     units, (p, m) = problem.units, theta.shape
     drift, rate = units.drift(theta), units.scale / units.time
@@ -105,6 +124,8 @@ def in_user_units(
     levels = slice(m - 2 * q, m - q)
     absorbed = jnp.isinf(problem.penalty.weights[:, levels])
     effects, errors = (x[:, levels] * rate[:, None] / units.input_scale for x in (theta, se))
+    changes = theta[:, m - q :] * rate[:, None] / units.input_scale
+    scales = jnp.outer(units.scale, units.scale)
     constant = constant - theta[:, levels] @ (units.input_centre / units.input_scale)
 
     stable = is_stable(theta[:, :p])
@@ -114,8 +135,10 @@ def in_user_units(
         se=jnp.where(jnp.diag(at_bound), jnp.nan, units.drift(se)),
         mean=jnp.where(stable | (not fit_mean), units.centre - units.scale * offset, jnp.nan),
         intercept=rate * constant - drift @ units.centre,
-        noise_cov=diffusion * jnp.outer(units.scale, units.scale) / units.time,
+        noise_cov=diffusion * scales / units.time,
         input_effects=jnp.where(absorbed, jnp.nan, effects),
         input_se=jnp.where(absorbed, jnp.nan, errors),
         at_bound=at_bound,
+        last=units.centre + units.scale * last[0],
+        ending=Ending(last[1] * scales, last[2], units.time, effects, changes),
     )

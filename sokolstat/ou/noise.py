@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sokolstat.core.expm import gramian
-from sokolstat.core.linalg import conjugate_gradient, correlation, inverse
+from sokolstat.core.linalg import conjugate_gradient, correlation, inverse, positive_part
 from sokolstat.core.loops import total
 from sokolstat.ou.loss import Nodes, TransitionLoss, transition
 from sokolstat.ou.steps import OFFSET
@@ -53,12 +53,7 @@ def diffusion(nodes: Nodes, theta: Array, rows: Array) -> Array:
     solved = conjugate_gradient(
         lambda c: adjoint(accumulate(drift, c)), target, jnp.ones_like(gain)
     )
-    return _clip((solved + solved.T) / 2)
-
-
-def _clip(covariance: Array) -> Array:
-    values, vectors = jnp.linalg.eigh(covariance)
-    return covariance - (vectors * jnp.minimum(values, 0)) @ vectors.T
+    return positive_part((solved + solved.T) / 2)
 
 
 @jax.jit
@@ -70,9 +65,8 @@ def step_noise(nodes: Nodes, theta: Array, rows: Array) -> Array:
     return lax.map(lambda step: step * gramian(step * drift, covariance), nodes.step)
 
 
-@jax.jit
-def weighted_loss(nodes: Nodes, noise: Array, rows: Array) -> TransitionLoss:
-    """Generalised least squares: twice the rows times this loss is a deviance."""
+def precision(nodes: Nodes, noise: Array, rows: Array) -> Array:
+    """The inverse of the noise covariance at each node."""
     p, rows = noise.shape[1], rows * nodes.share.sum()
 
     # Schafer and Strimmer's shrinkage of the correlations, and all of it once p reaches n.
@@ -81,9 +75,13 @@ def weighted_loss(nodes: Nodes, noise: Array, rows: Array) -> TransitionLoss:
     variance = (((1 - squares) ** 2).sum() - p) / rows
     intensity = variance / jnp.maximum(squares.sum(), jnp.maximum(variance, 1e-30))
     intensity = jnp.minimum(jnp.maximum(intensity, (p / rows) ** 2), 1)
-    shrunk = noise * jnp.where(jnp.eye(p, dtype=bool), 1, 1 - intensity)
+    return lax.map(inverse, noise * jnp.where(jnp.eye(p, dtype=bool), 1, 1 - intensity))
 
+
+@jax.jit
+def weighted_loss(nodes: Nodes, noise: Array, rows: Array) -> TransitionLoss:
+    """Generalised least squares: twice the rows times this loss is a deviance."""
     # A vanishing step would get unbounded weight, and measurement error would then rule the fit.
     trust = nodes.step / (nodes.step + OFFSET)
     trust *= jnp.vdot(nodes.share, trust) / jnp.vdot(nodes.share, trust**2)
-    return TransitionLoss(nodes, trust[:, None, None] * lax.map(inverse, shrunk))
+    return TransitionLoss(nodes, trust[:, None, None] * precision(nodes, noise, rows))

@@ -12,14 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sokolstat.core.status import Status, first_failure, growing, peek
+from sokolstat.core.status import Status, first_failure, peek
 from sokolstat.ou import select
-from sokolstat.ou.estimates import edge_scores, in_user_units, intercept, standard_errors
+from sokolstat.ou.estimates import edge_scores, in_user_units, intercept, last_row, standard_errors
 from sokolstat.ou.noise import diffusion, step_noise
 from sokolstat.ou.penalised import Risks, Solutions, path_risks, solve_path
 from sokolstat.ou.problem import Inputs, Problem, impute, pilot, prepare, resolved
 from sokolstat.ou.results import Network, Path
 from sokolstat.ou.transitions import Transitions
+from sokolstat.ou.volatility import discounted
 
 
 class Collinear(Exception):
@@ -38,15 +39,16 @@ class PathPlan:
             raise Collinear(problem.nodes.zz.sum(axis=0))
         return impute(data, problem)
 
-    def _path(self, inputs: Inputs, problem: Problem) -> tuple:
+    def _path(self, inputs: Inputs, problem: Problem, generous: Array | None) -> tuple:
         solutions, noise, risks = solve_path(problem, inputs.penalties), None, None
-        if self.risk:
-            noise = step_noise(problem.nodes, pilot(problem), problem.rows)
+        if generous is not None:
+            noise = step_noise(problem.nodes, generous, problem.rows)
             risks = path_risks(problem, solutions, noise)
         return _path_result(problem, solutions, risks, inputs.penalties), solutions, noise, risks
 
     def __call__(self, inputs: Inputs) -> Path | Network:
-        return self._path(inputs, self._prepare(inputs)[1])[0]
+        problem = self._prepare(inputs)[1]
+        return self._path(inputs, problem, pilot(problem) if self.risk else None)[0]
 
 
 @jax.jit
@@ -74,7 +76,9 @@ class NetworkPlan(PathPlan):
 
     def __call__(self, inputs: Inputs) -> Network:
         data, problem = self._prepare(inputs)
-        path, solutions, noise, risks = self._path(inputs, problem)
+        generous = pilot(problem)
+        problem = discounted(data, problem, generous)
+        path, solutions, noise, risks = self._path(inputs, problem, generous)
         sample = select.Sample(data, inputs.rows.progress)
         choice = select.choose(self.rule, self.capacity, sample, problem, solutions, noise, risks)
         loss, theta, converged = problem.loss, choice.theta, True
@@ -83,12 +87,12 @@ class NetworkPlan(PathPlan):
             theta, converged = refit.x, refit.converged
 
         noise = step_noise(problem.nodes, theta, problem.rows)
-        limit = min(theta.size, max(self.capacity, select.MAX_CAPACITY))
         run = partial(standard_errors, problem, loss, theta, noise)
-        errors = growing(run, self.capacity, limit, Status.TOO_MANY_EDGES)
+        errors = select.with_room(run, self.capacity, problem)
         constant = intercept(data, theta, self.fit_mean)
         covariance = diffusion(problem.nodes, theta, problem.rows)
-        estimates = in_user_units(problem, theta, errors.se, constant, covariance, self.fit_mean)
+        parts = errors.se, constant, covariance, last_row(data, inputs.rows.inputs)
+        estimates = in_user_units(problem, theta, *parts, self.fit_mean)
 
         resampled = None
         if inputs.key is not None:
@@ -97,7 +101,7 @@ class NetworkPlan(PathPlan):
                 self.rule, self.capacity, sample, problem, solutions.penalties, keys
             )
         chosen = choice._replace(theta=theta)
-        rest = _describe(problem, solutions, risks, chosen, data.values[-1])
+        rest = _describe(problem, solutions, risks, chosen)
         status = _network_status(
             problem, path, chosen, converged, errors.status, covariance, resampled
         )
@@ -115,7 +119,7 @@ class NetworkPlan(PathPlan):
 
 @jax.jit
 def _describe(
-    problem: Problem, path: Solutions, risks: Risks, choice: select.Choice, last: Array
+    problem: Problem, path: Solutions, risks: Risks, choice: select.Choice
 ) -> dict[str, Array]:
     df = risks.df[choice.position]
     if choice.evidence is not None:
@@ -124,7 +128,6 @@ def _describe(
         "penalty": path.penalties[choice.position],
         "df": df,
         "scores": edge_scores(problem, path, choice.evidence),
-        "last": problem.units.centre + problem.units.scale * last,
     }
 
 

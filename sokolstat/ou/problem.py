@@ -13,7 +13,7 @@ from sokolstat.core.loops import iterate
 from sokolstat.core.status import Status, first_failure
 from sokolstat.ou.loss import Nodes, TransitionLoss, transition
 from sokolstat.ou.missing import complete
-from sokolstat.ou.noise import step_noise, weighted_loss
+from sokolstat.ou.noise import precision, step_noise
 from sokolstat.ou.series import Rows
 from sokolstat.ou.transitions import Transitions, Units, standardise
 from sokolstat.solvers import l1
@@ -22,7 +22,7 @@ from sokolstat.solvers.quadratic import Penalty
 # A variable that forgets faster than this per short step looks like white noise, and the loss
 # has no minimum in its rate.
 FASTEST_RATE = 5.0
-MAX_EM_STEPS = 200
+MAX_EM_STEPS = 1000
 MAX_DEPENDENT = 10  # this many linearly dependent columns, or fewer, are refused
 
 
@@ -98,8 +98,8 @@ def prepare(inputs: Inputs, nodes: int, fit_mean: bool) -> tuple[Transitions, Pr
     data, units, seen = standardise(rows, nodes, fit_mean)
     moments, count = data.moments(), rows.counted.sum()
     p, m = moments.yz.shape[1:]
-    pooled, effective = lax.stop_gradient(moments.zz.sum(axis=0)), count * moments.share.sum()
-    usable, independent = _independent(pooled, p, effective)
+    pooled, effective = moments.zz.sum(axis=0), count * moments.share.sum()
+    usable, independent = _independent(lax.stop_gradient(pooled), p, effective)
 
     # The user's objective, rewritten for theta.
     scale = jnp.where(inputs.standardize, 1, units.scale)
@@ -160,7 +160,7 @@ def pilot(problem: Problem) -> Array:
 
 @jax.jit
 def _expect(data: Transitions, problem: Problem, theta: Array, noise: Array, count: Array) -> tuple:
-    data = complete(data, theta, weighted_loss(problem.nodes, noise, problem.rows).weight)
+    data = complete(data, theta, precision(problem.nodes, noise, problem.rows))
     nodes = data.moments()
     change = jnp.abs(nodes.yy.sum(axis=0) - problem.nodes.yy.sum(axis=0)).max()
     more = change > 1e-3 * jnp.diagonal(noise, 0, 1, 2).min() * lax.rsqrt(problem.rows)

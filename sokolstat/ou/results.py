@@ -9,9 +9,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from sokolstat.core.precision import as_float, require
 from sokolstat.core.report import Fit, Summary, Table, labels
+from sokolstat.ou.clock import duration
+from sokolstat.ou.outlook import Ending, input_levels
 from sokolstat.ou.series import About
-from sokolstat.sde import Forecast, OrnsteinUhlenbeck
+from sokolstat.sde import Forecast, OrnsteinUhlenbeck, linear
 
 _CONDITIONAL = "Standard errors are conditional on selection: they treat the chosen edges as given."
 _RULES = {
@@ -103,7 +106,8 @@ class Network(_SeriesFit):
     at_bound: Bool[Array, " p"]
     penalty: Array
     df: Array  # Stein's for a penalised fit; the number of parameters for a refit
-    last: Float[Array, " p"]  # the last row of the last series
+    last: Float[Array, " p"]  # the last row with data in the last series
+    ending: Ending
     path: Path
     status: Array
     rule: str = eqx.field(static=True)
@@ -118,24 +122,34 @@ class Network(_SeriesFit):
 
     @property
     def model(self) -> OrnsteinUhlenbeck:
-        """The fitted process, with any inputs at zero."""
+        """The fitted process, with any inputs held at their last levels."""
         return self.model_at({})
 
     def model_at(self, inputs: Mapping[Any, Any]) -> OrnsteinUhlenbeck:
-        """The fitted process with the named inputs held at these levels, and the rest at zero."""
-        intercept = self.intercept
-        for name, level in inputs.items():
-            if name not in self.about.inputs:
-                raise ValueError(f"{name!r} is not among the inputs {self.about.inputs}.")
-            effect = self.input_effects[..., self.about.inputs.index(name)]
-            intercept += level * jnp.nan_to_num(effect)  # the other terms carry an absorbed input
+        """The fitted process with the named inputs at these levels, and the rest at their last."""
+        self._require_one(traced=True)
+        given, intercept = input_levels(self.about, inputs, ((),), self.drift.dtype), self.intercept
+        for j, name in enumerate(self.about.inputs):
+            intercept += given.get(name, self.ending.inputs[j]) * self.ending.level_effects[:, j]
         return OrnsteinUhlenbeck.unchecked(self.drift, intercept, self.noise_cov, self.names)
 
-    def forecast(self, t: Any, *, level: float = 0.95, inputs: Mapping | None = None) -> Forecast:
-        """Means and bands at times `t` after the last row, with any `inputs` held constant."""
-        if missing := [name for name in self.about.inputs if name not in (inputs or {})]:
+    def forecast(self, t: Any, *, level: float = 0.95, inputs: Any = None) -> Forecast:
+        """Means and bands at the times `t` after the last row with data.
+
+        `inputs` gives each input's value at every one of those times, or one level that it reaches
+        after a step and keeps.
+        """
+        self._require_one(traced=True)
+        t = as_float(duration(t, self.time_unit), "t", self.drift.dtype).reshape(-1)
+        require(t, "t", lambda t: np.isfinite(t) & (t >= 0), "finite, and zero or positive")
+        given = input_levels(self.about, {} if inputs is None else inputs, ((), t.shape), t.dtype)
+        if missing := [name for name in self.about.inputs if name not in given]:
             raise ValueError(f"Give the future level of {missing} in inputs=.")
-        return self.model_at(inputs or {}).forecast(self.last, t, level=level)
+        knots, pushes = self.ending.forcing([given[name] for name in self.about.inputs], t)
+        process = linear.Linear(self.drift, self.intercept, self.noise_cov)
+        mean, cov = linear.pushed(process, (self.last, self.ending.covariance), knots, pushes)
+        asked = jnp.searchsorted(knots, t)
+        return Forecast.gaussian(t, mean[asked], cov[asked], level, self.names)
 
     def edges(self, *, all: bool = False) -> Table:
         """The chosen edges, or `all` possible ones, from the highest score down."""

@@ -21,6 +21,7 @@ class Source:
         self.table = frames.columns(series, "series")
         self.index = frames.index(series)
         self.taken: set[Hashable] = set()
+        self.categories: list[tuple[Hashable, tuple[str, ...]]] = []
         self.array = None
         if self.table is not None:
             if names is not None:
@@ -53,7 +54,7 @@ class Source:
                 raise ValueError(f"{role} has {len(column)} rows, but series has {self.rows}.")
             if self.table and key in self.table and np.array_equal(self.table[key], column):
                 self.taken.add(key)
-        self._require_aligned(spec, role)
+        frames.require_aligned(self.index, "series", spec, role)
         return found
 
     def _is_several(self, spec: Any) -> bool:
@@ -70,14 +71,6 @@ class Source:
             raise ValueError(f"{role}={key!r} names no column: {choices}.")
         self.taken.add(key)
         return known[key]
-
-    def _require_aligned(self, spec: Any, role: str) -> None:
-        for ours, theirs in zip(self.index.values(), frames.index(spec).values(), strict=False):
-            if not np.array_equal(ours, theirs) and set(ours.tolist()) == set(theirs.tolist()):
-                raise ValueError(
-                    f"{role} has the index of series in another order. Reindex it to match by "
-                    "label, or pass its values to match by position."
-                )
 
     def dates(self) -> np.ndarray | None:
         """The one datetime column or index that has no other role, if there is one."""
@@ -99,7 +92,7 @@ class Source:
         return np.stack(columns, axis=1), names
 
     def inputs(self, spec: Any) -> tuple[Any, tuple[Hashable, ...]]:
-        """The inputs as a matrix, and their names. Text becomes indicators of its later levels."""
+        """The inputs as a matrix, and their names. Categories become indicators of all but one."""
         if is_traced(spec):
             matrix = jnp.asarray(spec)
             if matrix.ndim not in (1, 2) or len(matrix) != self.rows:
@@ -111,9 +104,11 @@ class Source:
             frames.require_complete(column, f"The input {key!r}")
             if (column == column[:1]).all():
                 raise ValueError(f"The input {key!r} is constant. Remove it.")
-            if frames.is_text(column):
+            if frames.is_categorical(column):
                 text = column.astype(str)
-                found |= {f"{key}={level}": text == level for level in np.unique(text)[1:]}
+                first, *others = np.unique(text).tolist()
+                found |= {f"{key}={level}": text == level for level in others}
+                self.categories.append((key, (first, *others)))
             else:
                 found[key] = frames.numbers(column, f"The input {key!r}")
         return np.array(list(found.values()), float).reshape(len(found), self.rows).T, tuple(found)

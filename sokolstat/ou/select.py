@@ -1,7 +1,8 @@
 """The three rules that choose one model from the path, and the bootstrap of that choice."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from sokolstat.core.loops import scan
+from sokolstat.core.resampling import block_counts
 from sokolstat.core.status import Status, first_failure, growing
 from sokolstat.ou.loss import TransitionLoss
 from sokolstat.ou.noise import step_noise, weighted_loss
@@ -19,6 +21,7 @@ from sokolstat.ou.transitions import Transitions
 from sokolstat.solvers import l1
 
 Rule = Literal["network", "sure", "cv"]
+Result = TypeVar("Result")
 FOLDS = 5
 MAX_CAPACITY = 8192
 
@@ -36,6 +39,12 @@ class Choice(NamedTuple):
     position: Array
     evidence: Array | None
     status: Array
+
+
+def with_room(run: Callable[[int], Result], capacity: int, problem: Problem) -> Result:
+    """`run(capacity)`, with more room for entries if a direct call needs it."""
+    limit = min(problem.available.size, max(capacity, MAX_CAPACITY))
+    return growing(run, capacity, limit, Status.TOO_MANY_EDGES)
 
 
 @jax.jit
@@ -68,9 +77,7 @@ def choose(
     risks: Risks | None,
 ) -> Choice:
     if rule == "network":
-        limit = min(problem.available.size, max(capacity, MAX_CAPACITY))
-        run = partial(search, problem, path.thetas, noise)
-        return Choice(*growing(run, capacity, limit, Status.TOO_MANY_EDGES))
+        return Choice(*with_room(partial(search, problem, path.thetas, noise), capacity, problem))
     if rule == "sure":
         return _least((risks or path_risks(problem, path, noise)).risk, path.thetas)
     args = lax.stop_gradient((sample, problem, path.penalties))
@@ -90,15 +97,6 @@ def refit(problem: Problem, theta: Array, tolerance: Array) -> tuple[TransitionL
     return loss, l1.solve(loss, penalty, theta, tolerance)
 
 
-def _block_weights(key: Array, counted: Array) -> Array:
-    """How often a circular block bootstrap draws each transition."""
-    rows = len(counted)
-    length = round(rows ** (1 / 3))
-    starts = jax.random.randint(key, (-(-rows // length), 1), 0, rows)
-    drawn = ((starts + jnp.arange(length)) % rows).ravel()[:rows]
-    return jnp.zeros_like(counted).at[drawn].add(1)
-
-
 class Resampler(NamedTuple):
     """One bootstrap replicate. Equal settings compare equal, so it compiles once."""
 
@@ -108,7 +106,9 @@ class Resampler(NamedTuple):
     @partial(jax.jit, static_argnums=0)
     def __call__(self, args: tuple[Sample, Problem, Array], _: None, key: Array) -> tuple:
         sample, problem, penalties = args
-        sample = sample._replace(weights=_block_weights(key, sample.data.counted))
+        rows = len(sample.progress)
+        counts = block_counts(key, rows, round(rows ** (1 / 3)))
+        sample = sample._replace(weights=counts.astype(penalties.dtype))
         problem = problem.with_nodes(sample.data.moments(sample.weights))
         path = solve_path(problem, penalties)
         noise = step_noise(problem.nodes, pilot(problem), problem.rows)
@@ -144,5 +144,4 @@ def bootstrap(
             problem, *scan(Resampler(rule, capacity), args, None, keys, label="bootstrap")
         )
 
-    limit = min(problem.available.size, max(capacity, MAX_CAPACITY))
-    return growing(run, capacity, limit, Status.TOO_MANY_EDGES)
+    return with_room(run, capacity, problem)

@@ -1,7 +1,9 @@
 """The user's table, checked and arranged into consecutive rows."""
 
+import datetime
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +13,11 @@ from jax import Array
 
 from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
-from sokolstat.core.precision import as_float, require
+from sokolstat.core.options import positive
+from sokolstat.core.precision import as_float
 from sokolstat.ou import clock, course
 from sokolstat.ou.roles import Source
+from sokolstat.ou.spacing import require_even_index
 
 MAX_VARIABLES = 2000
 
@@ -42,6 +46,7 @@ class About:
     series: int = 0
     distinct_steps: int | None = None  # unknown for traced times
     notes: tuple[str, ...] = ()
+    categories: tuple[tuple[Hashable, tuple[str, ...]], ...] = ()  # the levels of such inputs
 
     def describe(self) -> str:
         rates = f"per {self.time_unit}" if self.time_unit else "per unit of the times given"
@@ -90,7 +95,9 @@ def read(
     if shared_course and replicate.any():
         labels = ({key: column[order] for key, column in x.items()} for x in (conditions, groups))
         cells, counted = course.shared_course(values, ticks, counted, *labels, notes=notes)
-        spent = 0 if cells is None else len(np.unique(cells[counted]))
+    if cells is not None:
+        spent = len(np.unique(cells[counted]))
+        values = course.with_shared_gaps(values, cells, counted, notes)
     needed = 4 + 2 * len(input_names)
     if counted.sum() - spent < needed:
         raise ValueError(
@@ -103,22 +110,23 @@ def read(
     if not is_traced(values):
         missing = _missing_cells(values, names, counted, notes)
         _require_noise(values, names, counted, 1.0 if is_traced(steps) else steps)
+    if missing is not None and is_traced(forcing):
+        forcing = _no_derivative("With missing cells, inputs are not differentiable.", forcing)
     arrays = values, forcing, short * tick, steps, counted, progress
     rows = Rows._make([*(as_float(array, "series", dtype) for array in arrays), cells, missing])
     count = len(np.unique(replicate[1:][counted]))
-    return rows, About(
-        names, input_names, time_unit, int(counted.sum()), count, distinct, (*notes,)
-    )
+    sizes = int(counted.sum()), count, distinct
+    return rows, About(names, input_names, time_unit, *sizes, (*notes,), (*source.categories,))
 
 
-@jax.custom_jvp
-def _design(times: Array) -> Array:
-    return times
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _no_derivative(why: str, value: Array) -> Array:
+    return value
 
 
-@_design.defjvp
-def _design_jvp(primals: tuple, tangents: tuple) -> tuple:
-    raise ValueError("A fit is differentiable in dt, but not in times.")
+@_no_derivative.defjvp
+def _refuse(why: str, primals: tuple, tangents: tuple) -> tuple:
+    raise ValueError(why)
 
 
 def _clock(
@@ -128,7 +136,7 @@ def _clock(
     if is_traced(times):
         if jnp.shape(times) != (source.rows,):
             raise ValueError(f"times has shape {jnp.shape(times)}; series has {source.rows} rows.")
-        return _design(times), 1, unit
+        return _no_derivative("A fit is differentiable in dt, but not in times.", times), 1, unit
     if times is not None:
         found = source.take(times, "times")
         if len(found) != 1:
@@ -140,13 +148,14 @@ def _clock(
             raise ValueError("Give the step as dt, or times=, or a frame with a datetime index.")
         return clock.ticks(dates, unit)
 
-    dt = as_float(dt, "dt", dtype)
-    if dt.ndim:
-        raise ValueError(f"dt must be one number, got shape {dt.shape}. Pass times as times=.")
-    require(dt, "dt", lambda dt: np.isfinite(dt) & (dt > 0), "positive and finite")
+    if isinstance(dt, datetime.timedelta | np.timedelta64):
+        dt, unit = clock.duration(dt, unit or "day"), unit or "day"
+    if np.ndim(dt):
+        raise ValueError(f"dt must be one number, got shape {np.shape(dt)}. Pass times as times=.")
+    dt = positive(dt, "dt", dtype)
     if dates is not None:
         return _regular_ticks(clock.ticks(dates, None)[0], replicate), dt, unit
-    _require_no_dropped_rows(source, replicate)
+    require_even_index(source, replicate)
     order = np.argsort(replicate, kind="stable")
     position = np.empty(source.rows, int)
     position[order] = np.arange(source.rows) - np.searchsorted(replicate[order], replicate[order])
@@ -173,22 +182,6 @@ def _regular_ticks(ticks: np.ndarray, replicate: np.ndarray) -> np.ndarray:
     return regular
 
 
-def _require_no_dropped_rows(source: Source, replicate: np.ndarray) -> None:
-    """An index that rises unevenly is what `dropna` leaves; its neighbours are not one dt apart."""
-    if len(source.index) != 1 or replicate.any() or source.rows < 3:
-        return
-    [(key, labels)] = source.index.items()
-    if labels.dtype.kind not in "iuf":
-        return
-    steps = np.diff(labels.astype(float))
-    if 0 < 1.25 * steps.min() < steps.max():
-        raise ValueError(
-            f"dt says that the steps are equal, but the index jumps before row "
-            f"{steps.argmax() + 1}. If rows were dropped, put them back empty or pass "
-            f"times={key!r}; if the steps are equal, reset the index."
-        )
-
-
 def _order(values: Any, names: tuple, replicate: np.ndarray, ticks: Any, notes: list) -> np.ndarray:
     """The rows that hold data, in order of series and time."""
     if is_traced(ticks):
@@ -202,7 +195,10 @@ def _order(values: Any, names: tuple, replicate: np.ndarray, ticks: Any, notes: 
         empty = np.isnan(values).all(axis=1)
         order = order[~empty[order]]
         if empty.any():
-            notes.append(f"Left out {empty.sum()} rows with every cell missing; steps span them.")
+            notes.append(
+                f"Left out {empty.sum()} rows with every cell missing. Steps span them, and "
+                "forecasts count from the last row with data."
+            )
     if not is_traced(ticks):
         repeated = (np.diff(ticks[order]) == 0) & (np.diff(replicate[order]) == 0)
         if repeated.any():
@@ -221,6 +217,9 @@ def _steps(ticks: Any, counted: np.ndarray) -> tuple[Any, Any, int | None, Any]:
     short = xp.sort(steps[counted])[counted.sum() // 4]
     distinct = None if is_traced(ticks) else clock.distinct_steps(np.asarray(steps[counted]))
     progress = xp.searchsorted(xp.sort(starts[counted]), starts) / counted.sum()
+    # Series of a few rows have no blocks of time to hold out, so whole series serve instead.
+    brief = xp.diff(xp.sort(progress[counted]), append=1).max() > 0.25
+    progress = xp.where(brief, (np.cumsum(counted) - counted) / counted.sum(), progress)
     return xp.where(counted, steps / short, 1), short, distinct, progress
 
 
@@ -262,7 +261,7 @@ def _missing_cells(
     more = ", ..." if np.count_nonzero(counts) > len(worst) else ""
     notes.append(
         f"{counts.sum()} missing cells ({listed}{more}) were integrated out; "
-        "the rest of their rows was used."
+        "the rest of their rows was used. Errors allow for them only roughly."
     )
     columns = np.sort(np.where(absent, np.arange(len(names)), len(names)), axis=1)
     return columns[:, : absent.sum(axis=1).max()]

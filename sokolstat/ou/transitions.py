@@ -62,28 +62,40 @@ class Transitions(NamedTuple):
         kept = jnp.ones_like(self.counted)
         if self.cells is not None:
             kept -= 1 / self._cell_sums(kept)
+        gaps = None if self.gaps is None else self._uncertainty(self.gaps, kept)
 
-        def sums(weights: Array) -> tuple[Array, Array, Array]:
+        def sums(weights: Array) -> tuple[Array, ...]:
             weighted = weights * after.T
             zz, yz, yy = (weights * before.T) @ before, weighted @ before, weighted @ after
-            if self.gaps is None:
+            if gaps is None:
                 return zz, yz, yy
-            return _add_uncertainty(self.gaps, weights, zz, yz, yy)
+            # The padding's blocks are zero, so it may land anywhere.
+            return tuple(
+                total.at[i[:, :, None], j[:, None, :]].add(weights[:, None, None] * blocks)
+                for total, (i, j, blocks) in zip((zz, yz, yy), gaps, strict=True)
+            )
 
         return Nodes(self.nodes.steps, basis @ kept, *lax.map(sums, basis))
 
+    def _uncertainty(self, gaps: Gaps, kept: Array) -> list[tuple[Array, Array, Array]]:
+        """The rows, columns and blocks that each step's missing cells add to each moment."""
 
-def _add_uncertainty(gaps: Gaps, weights: Array, zz: Array, yz: Array, yy: Array) -> tuple:
-    # The padding's blocks are zero, so it may land anywhere.
-    def add(total: Array, rows: Array, columns: Array, blocks: Array) -> Array:
-        return total.at[rows[:, :, None], columns[:, None, :]].add(weights[:, None, None] * blocks)
+        def side(columns: Array) -> tuple[Array, Array]:
+            if self.cells is None:
+                return columns, jnp.ones(columns.shape, kept.dtype)
+            # Where no replicate is seen, part of the uncertainty goes to the course.
+            rows = jnp.arange(len(columns))[:, None]
+            seen = jnp.ones_like(self.values[1:]).at[rows, columns].set(0, mode="drop")
+            unseen = self._cell_sums(seen)[rows, columns] == 0
+            return columns, jnp.where(unseen, jnp.sqrt(kept)[:, None], 1)
 
-    before, after = gaps.columns[:-1], gaps.columns[1:]
-    return (
-        add(zz, before, before, gaps.within[:-1]),
-        add(yz, after, before, gaps.across),
-        add(yy, after, after, gaps.within[1:]),
-    )
+        before, after = side(gaps.columns[:-1]), side(gaps.columns[1:])
+        pairs = (before, before), (after, before), (after, after)
+        blocks = gaps.within[:-1], gaps.across, gaps.within[1:]
+        return [
+            (i, j, left[:, :, None] * block * right[:, None, :])
+            for ((i, left), (j, right)), block in zip(pairs, blocks, strict=True)
+        ]
 
 
 def _standardised(values: Array, seen: Array, centred: bool) -> tuple[Array, Array, Array]:
@@ -105,7 +117,7 @@ def standardise(rows: Rows, nodes: int, fit_mean: bool) -> tuple[Transitions, Un
 
     # Between two rows an input may jump or drift, so its change has a coefficient of its own.
     constant = jnp.ones((len(values) - 1, int(fit_mean and rows.cells is None)), values.dtype)
-    forcing = jnp.hstack([constant, (inputs[1:] + inputs[:-1]) / 2, inputs[1:] - inputs[:-1]])
+    forcing = jnp.hstack([constant, inputs[:-1], inputs[1:] - inputs[:-1]])
 
     gaps = None
     if rows.missing is not None:

@@ -1,10 +1,17 @@
 """A forecast with pointwise bands."""
 
+from typing import Any
+
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.special import ndtri
 from jaxtyping import Float
 
+from sokolstat.core.linalg import root_of
+from sokolstat.core.options import probability
 from sokolstat.core.report import Report, Summary, Table, labels
 
 
@@ -17,6 +24,10 @@ class Forecast(Report):
     upper: Float[Array, "times p"]
     level: Array
     names: tuple = eqx.field(static=True)
+
+    @classmethod
+    def gaussian(cls, t: Any, mean: Array, cov: Array, level: Any, names: tuple) -> "Forecast":
+        return cls(jnp.asarray(t), *_bands(mean, cov, probability(level, mean.dtype)), names=names)
 
     def __repr__(self) -> str:
         return f"Forecast(mean of shape {self.mean.shape})"
@@ -31,3 +42,10 @@ class Forecast(Report):
         )
         note = f"Bands are pointwise at {100 * self.level:.4g}%, and take the parameters as known."
         return Summary("Forecast", [], table, [note])
+
+
+@jax.jit
+def _bands(mean: Array, covariance: Array, level: Array) -> tuple[Array, Array, Array, Array]:
+    variance = jnp.diagonal(covariance, axis1=1, axis2=2)
+    half = ndtri((1 + level) / 2) * root_of(jnp.maximum(variance, 0))
+    return mean, mean - half, mean + half, level

@@ -44,6 +44,21 @@ def moments(process: Linear, x0: Array, times: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
+def pushed(process: Linear, start: tuple[Array, Array], knots: Array, pushes: Array) -> tuple:
+    """The moments at increasing `knots` from a Gaussian start, with a push up to each knot."""
+    process, scale = process.balanced()
+    scales = jnp.outer(scale, scale)
+
+    def advance(law: tuple[Array, Array], item: tuple[Array, Array]) -> tuple:
+        carry, shift, noise = process._replace(intercept=process.intercept + item[1]).step(item[0])
+        mean, covariance = carry @ law[0] + shift, carry @ law[1] @ carry.T + noise
+        return (mean, covariance), (mean * scale, covariance * scales)
+
+    items = jnp.diff(knots, prepend=0), pushes / scale
+    return lax.scan(advance, (start[0] / scale, start[1] / scales), items)[1]
+
+
+@jax.jit
 def limit(process: Linear, held: Array, levels: Array) -> tuple[Array, Array]:
     """The long-run mean and covariance; NaN unless the variables left free are stable."""
     (drift, intercept, noise_cov), scale = process.balanced()

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtri
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
@@ -118,11 +117,8 @@ class OrnsteinUhlenbeck(eqx.Module):
 
     def forecast(self, x0: Any, t: Any, *, level: Any = 0.95) -> Forecast:
         """Means with pointwise bands, at the times `t` after the state `x0`."""
-        require(level, "level", lambda level: (level > 0) & (level < 1), "between 0 and 1")
         t = as_float(t, "t", self.drift.dtype).reshape(-1)
-        level = as_float(level, "level", self.drift.dtype)
-        mean, lower, upper, level = _bands(*self.moments(x0, t), level)
-        return Forecast(jnp.asarray(t), mean, lower, upper, level, self.names)
+        return Forecast.gaussian(t, *self.moments(x0, t), level, self.names)
 
     def simulate(self, times: Any, x0: Any = None, *, key: Array) -> Float[Array, "times p"]:
         """An exact path at increasing `times`. It starts at `x0`, or else in the long-run law."""
@@ -147,11 +143,14 @@ class OrnsteinUhlenbeck(eqx.Module):
     def _state(self, x: Any, name: str) -> Any:
         """One value for each variable: a number, a vector, or values labelled by name."""
         p = len(self.names)
-        keys = [list(x)] if isinstance(x, Mapping) else [list(k) for k in frames.index(x).values()]
-        if isinstance(x, Mapping) or (keys and set(self.names) <= set(keys[0])):
-            if absent := [key for key in self.names if key not in keys[0]]:
+        if getattr(x, "shape", ())[:1] == (1,) and hasattr(x, "columns"):
+            x = {key: column[0] for key, column in (frames.columns(x, name) or {}).items()}
+        if isinstance(x, Mapping):
+            if absent := [key for key in self.names if key not in x]:
                 raise ValueError(f"{name} lacks {absent}.")
             x = [x[key] for key in self.names]
+        elif labels := list(frames.index(x).values()):
+            x = np.asarray(x)[frames.positions(labels[0].tolist(), self.names, name)]
         x = _finite(x, name, self.drift.dtype)
         if x.shape not in ((), (p,)):
             raise ValueError(f"{name} must have shape {(p,)}, got {x.shape}.")
@@ -201,11 +200,3 @@ def _steps(times: Any) -> Any:
     steps = times[1:] - times[:-1]
     require(steps, "diff(times)", lambda steps: steps >= 0, "zero or positive")
     return steps
-
-
-@jax.jit
-def _bands(mean: Array, covariance: Array, level: Array) -> tuple[Array, Array, Array, Array]:
-    variance = jnp.diagonal(covariance, axis1=1, axis2=2)
-    spread = jnp.where(variance <= 0, 0, jnp.sqrt(jnp.where(variance <= 0, 1, variance)))
-    half = ndtri((1 + level) / 2) * spread
-    return mean, mean - half, mean + half, level

@@ -50,6 +50,9 @@ ONE_UNIT_APART = {
     "masked": (np.ma.masked_invalid(np.vstack([VALUES, np.full(3, np.inf)])), {"dt": 1}),
     "repeated index": (FRAME.set_index(TICKS // 2), {"dt": 1}),
     "empty last row": (FRAME.reindex(range(302)), {"dt": 1}),
+    "a duration as dt": (FRAME, {"dt": pd.Timedelta("1h"), "time_unit": "hour"}),
+    "labels upset by sorting": (FRAME.set_index(shuffled(FRAME).index), {"dt": 1}),
+    "labels reversed with the rows": (FRAME.set_index(TICKS[::-1]), {"dt": 1}),
     "one group": (FRAME.assign(g="only"), {"dt": 1, "groups": "g"}),
 }
 
@@ -112,6 +115,25 @@ REFUSED = {
     "two dates": (FRAME.assign(s=DAYS, t=DAYS.shift(1)), {}, "choose one"),
     "business days": (dated("B"), STEP, "uneven"),
     "dropped rows": (FRAME.drop(index=50), STEP, "index jumps"),
+    "dropped replicate rows": (
+        FRAME.assign(g=TICKS // 100).drop(index=50),
+        STEP | {"groups": "g"},
+        "index jumps",
+    ),
+    "shuffled with its index": (shuffled(FRAME), STEP, "backwards"),
+    "years descending": (FRAME.set_index(2000 - TICKS), STEP, "backwards at row 1"),
+    "text dates descending": (FRAME.set_index(DAYS.astype(str))[::-1], STEP, "backwards"),
+    "panel without groups": (
+        FRAME.set_index([TICKS // 100, TICKS % 100]),
+        STEP,
+        "groups=",
+    ),
+    "misspelt weights": (
+        FRAME,
+        STEP | {"weights": FRAME.corr().rename(columns={"c": "C"})},
+        "lacks",
+    ),
+    "a seed as key": (FRAME, STEP | {"bootstrap": 10, "key": 0}, "jax.random.key"),
     "missing label": (FRAME.assign(g=[None] + ["x"] * 300), STEP | {"groups": "g"}, "row 0"),
     "misaligned": (FRAME, {"times": shuffled(pd.Series(TICKS))}, "another order"),
     "constant input": (FRAME, STEP | {"inputs": np.ones(301)}, "constant"),
