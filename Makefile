@@ -26,7 +26,7 @@ check-wheel: $(BIN)/python
 	$(PYTHON) -m venv "$$scratch/env" && cd "$$scratch" && \
 	env/bin/pip install --quiet sokolstat-*.whl && env/bin/python -m sokolstat
 
-benchmark: $(VENV)/.test
+benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.recovery
 

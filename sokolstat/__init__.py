@@ -1,8 +1,37 @@
 """Differentiable statistical estimation in JAX."""
 
-from sokolstat import datasets, ou, sde
+from sokolstat import datasets, estimation, ou, sde, sparse
 from sokolstat.core.precision import enable_x64
 from sokolstat.core.status import FitError, Status
+from sokolstat.estimation import (
+    curves,
+    kl_divergence,
+    m_estimate,
+    mle,
+    nearest_model,
+    nls,
+    z_estimate,
+)
 from sokolstat.plots import plot
+from sokolstat.sparse import l1_nls, l1_nls_path
 
-__all__ = ["FitError", "Status", "datasets", "enable_x64", "ou", "plot", "sde"]
+__all__ = [
+    "FitError",
+    "Status",
+    "curves",
+    "datasets",
+    "enable_x64",
+    "estimation",
+    "kl_divergence",
+    "l1_nls",
+    "l1_nls_path",
+    "m_estimate",
+    "mle",
+    "nearest_model",
+    "nls",
+    "ou",
+    "plot",
+    "sde",
+    "sparse",
+    "z_estimate",
+]

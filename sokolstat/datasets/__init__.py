@@ -4,7 +4,7 @@ from importlib import resources
 
 import numpy as np
 
-__all__ = ["macro"]
+__all__ = ["macro", "star"]
 
 
 def macro() -> dict[str, np.ndarray]:
@@ -28,3 +28,17 @@ def macro() -> dict[str, np.ndarray]:
         "inflation": later["infl"].copy(),
         "tbill_rate": later["tbilrate"].copy(),
     }
+
+
+def star() -> dict[str, np.ndarray]:
+    """The magnitude of a variable star on 600 successive nights.
+
+    The series is from Whittaker and Robinson, *The Calculus of Observations* (1923), and is in the
+    public domain. These values are as transcribed in David Stoffer's R package astsa.
+
+    >>> print(ss.datasets.star()["magnitude"].sum())
+    10268.0
+    """
+    with resources.files(__name__).joinpath("star.csv").open() as file:
+        magnitude = np.loadtxt(file, skiprows=1)
+    return {"day": np.arange(1.0, len(magnitude) + 1), "magnitude": magnitude}

@@ -2,23 +2,27 @@
 
 from typing import Any
 
+from sokolstat.estimation import CurveFit, Estimate, GroupedFit
 from sokolstat.ou import Network, Path
 from sokolstat.sde import Forecast
+from sokolstat.sparse import L1Fit
 
 __all__ = ["plot"]
 
 
-def plot(result: Network | Path | Forecast, kind: str | None = None, *, figure: Any = None) -> Any:
+def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
     """Draw a result, and return the matplotlib figure.
 
     Args:
-        result: a network, a path or a forecast.
-        kind: for a network, "network" (the default), "drift" for a heat map, or "path".
+        result: a network, a fit, a path or a forecast.
+        kind: for a network, "network" (the default), "drift" for a heat map, or "path". For a
+            curve, "fit" (the default), "residuals", "normal" or "profile". For other estimates,
+            "estimates" (the default) or "profile".
         figure: a matplotlib figure or subfigure to draw on, instead of a new one.
     """
     import matplotlib as mpl
 
-    from sokolstat.plots import curves, networks
+    from sokolstat.plots import curves, fits, networks
 
     painters: dict[type, dict[str, Any]] = {
         Network: {
@@ -28,6 +32,15 @@ def plot(result: Network | Path | Forecast, kind: str | None = None, *, figure: 
         },
         Path: {"path": curves.path},
         Forecast: {"forecast": curves.forecast},
+        CurveFit: {
+            "fit": fits.curve,
+            "residuals": fits.residuals,
+            "normal": fits.normal,
+            "profile": fits.profiles,
+        },
+        Estimate: {"estimates": fits.estimates, "profile": fits.profiles},
+        GroupedFit: {"groups": fits.groups},
+        L1Fit: {"path": curves.l1_path},
     }
     if type(result) not in painters:
         known = ", ".join(cls.__name__ for cls in painters)

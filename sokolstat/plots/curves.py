@@ -1,34 +1,42 @@
 """Paths and forecasts."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from sokolstat.core.report import labels
 from sokolstat.ou import Path
-from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas
+from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, panels
 from sokolstat.sde import Forecast
+from sokolstat.sparse import L1Fit
 
 MOST_CURVES = 300
-MOST_PANELS = 60
 
 
 def path(path: Path, canvas: Canvas) -> Any:
-    """The standardised edges, the degrees of freedom and the risk, against the penalty."""
+    scale = np.asarray(path.scale)
+    drifts = np.asarray(path.drifts) * scale / scale[:, None]
+    return _path(path, drifts[:, ~np.eye(len(scale), dtype=bool)], "standardised edge", canvas)
+
+
+def l1_path(path: L1Fit, canvas: Canvas) -> Any:
+    if not path.is_path:
+        raise ValueError("One l1 fit has no picture; draw a path from l1_nls_path.")
+    return _path(path, np.asarray(path.coefs), "parameter", canvas)
+
+
+def _path(path: Path | L1Fit, entries: np.ndarray, what: str, canvas: Canvas) -> Any:
+    """The entries, the degrees of freedom and the risk, against the penalty."""
     order = np.argsort(np.asarray(path.penalties))
-    penalties, scale = np.asarray(path.penalties)[order], np.asarray(path.scale)
-    drifts = np.asarray(path.drifts)[order] * scale / scale[:, None]
-    edges = drifts[:, ~np.eye(len(scale), dtype=bool)]
-    panels = 1 if path.risk is None else 3
-    figure = canvas(6, 2.5 + 1.5 * panels)
-    heights = [2, 1, 1][:panels]
-    axes = figure.subplots(panels, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    penalties, edges = np.asarray(path.penalties)[order], entries[order]
+    heights = [2] if path.risk is None else [2, 1, 1]
+    figure = canvas(6, 2.5 + 1.5 * len(heights))
+    axes = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
 
     for curve in edges.T[np.argsort(-np.abs(edges).sum(axis=0))[:MOST_CURVES]]:
         axes[0].plot(penalties, curve, color=POSITIVE if curve.sum() > 0 else NEGATIVE, lw=0.9)
     shown = f" (largest {MOST_CURVES})" if edges.shape[1] > MOST_CURVES else ""
-    axes[0].set(ylabel=f"standardised edge{shown}", title="Penalty path")
+    axes[0].set(ylabel=f"{what}{shown}", title="Penalty path")
     if path.risk is not None:
         risk = np.asarray(path.risk)[order]
         for panel, values, label in (
@@ -41,6 +49,10 @@ def path(path: Path, canvas: Canvas) -> Any:
             panel.axvline(penalties[risk.argmin()], color="grey", ls=":", label="least SURE")
         axes[2].legend(frameon=False)
     axes[-1].set(xlabel="penalty", xscale="log" if penalties[0] > 0 else "linear")
+    if 0 < penalties[-1] < 30 * penalties[0]:  # matplotlib would label every minor tick
+        axes[-1].set_xticks(np.geomspace(penalties[0], penalties[-1], 4))
+        axes[-1].xaxis.set_major_formatter("{x:.2g}")
+        axes[-1].set_xticks([], minor=True)
     axes[-1].invert_xaxis()
     return figure
 
@@ -48,20 +60,14 @@ def path(path: Path, canvas: Canvas) -> Any:
 def forecast(forecast: Forecast, canvas: Canvas) -> Any:
     """One panel for each variable."""
     names = labels(forecast.names)
-    if len(names) > MOST_PANELS:
-        raise ValueError(f"At most {MOST_PANELS} variables fit in a picture; use to_frame().")
-    columns = math.ceil(math.sqrt(len(names) / 2))
-    rows = math.ceil(len(names) / columns)
-    figure = canvas(2 + 2.5 * columns, 1 + 1.6 * rows)
+    figure, all_axes = panels(canvas, len(names), 3.4, 2)
     order = np.argsort(np.asarray(forecast.times))
     fields = forecast.times, forecast.mean, forecast.lower, forecast.upper
     times, mean, lower, upper = (np.asarray(field)[order] for field in fields)
-    for j, name in enumerate(names):
-        axes = figure.add_subplot(rows, columns, j + 1)
+    for j, (axes, name) in enumerate(zip(all_axes, names, strict=True)):
         axes.fill_between(times, lower[:, j], upper[:, j], color=NEGATIVE, alpha=0.2, lw=0)
         axes.plot(times, mean[:, j], color=NEGATIVE, marker="o" if len(times) == 1 else None)
         axes.set_title(name, size=10, **PLAIN)
-        if j >= len(names) - columns:
-            axes.set_xlabel("time ahead")
+    figure.supxlabel("time ahead")
     figure.suptitle(f"Forecast with {100 * forecast.level:.4g}% bands")
     return figure

@@ -1,5 +1,6 @@
 """What all pictures share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,3 +11,15 @@ POSITIVE, NEGATIVE, INK = "#b2182b", "#2166ac", "#333333"
 
 # Keywords for any text that holds the user's names, where `$` is not mathematics.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+MOST_PANELS = 60
+
+
+def panels(canvas: Canvas, count: int, width: float, height: float) -> tuple[Any, list]:
+    """A figure with `count` axes of about this size."""
+    if count > MOST_PANELS:
+        raise ValueError(f"At most {MOST_PANELS} panels fit in a picture; use to_frame().")
+    rows = math.ceil(count / math.ceil(math.sqrt(count * height / width * 1.8)))
+    columns = math.ceil(count / rows)
+    figure = canvas(columns * width, rows * height + 0.3)
+    return figure, [figure.add_subplot(rows, columns, j + 1) for j in range(count)]

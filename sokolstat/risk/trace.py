@@ -119,3 +119,16 @@ def traces(curvature: Curvature, free: Array) -> Traces:
     if free.size > sizes[-1]:
         branches.append(partial(probed_traces, curvature, free))
     return lax.switch((free.sum() > np.array(sizes)).sum(), branches)
+
+
+def constraint_df(curvature: Curvature, free: Array, normal: Array) -> Array:
+    """What holding the fit to a surface with this `normal` takes from df: about one."""
+    diagonal = lax.stop_gradient(curvature.diagonal)
+
+    def hessian(direction: Array) -> Array:
+        image = curvature.hessian(jnp.where(free, direction, 0))
+        return jnp.where(free, image, diagonal * direction)
+
+    solved = conjugate_gradient(hessian, normal, diagonal)
+    change, length = curvature.push(solved), jnp.vdot(normal, solved)
+    return jnp.vdot(change, curvature.weigh(change)[0]) / jnp.where(normal.any(), length, 1)

@@ -8,16 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sokolstat.core.linalg import conjugate_gradient
+from sokolstat.core.linalg import conjugate_gradient, hessian_columns, masked_inverse
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def stationary(
-    gradient: Callable[[Array, Any], Array], x: Array, free: Array, diagonal: Array, args: Any
+    gradient: Callable[[Array, Any], Array],
+    x: Array,
+    free: Array,
+    diagonal: Array | None,
+    args: Any,
 ) -> Array:
     """Return `x`, with the derivatives in `args` that keep `gradient(x, args)[free]` at zero.
 
-    `diagonal` approximates that of the Hessian. The other entries of `x` stay where they are.
+    The other entries of `x` stay where they are. Given a `diagonal` that approximates its own, the
+    Hessian is never formed. Without one it is, and need not be symmetric.
     """
     return x
 
@@ -29,9 +34,24 @@ def _stationary_jvp(gradient: Callable, primals: tuple, tangents: tuple) -> tupl
     # every custom rule that it can see from the body of a scan, the caller's included.
     x = jax.checkpoint(jax.checkpoint(partial(stationary, gradient)))(*primals)
 
+    push = jnp.where(free, jax.jvp(partial(gradient, x), (args,), (tangents[3],))[1], 0)
+    if diagonal is None:
+        matrix = hessian_columns(lambda x: gradient(x, args), x, jnp.eye(len(x), dtype=x.dtype))
+        return x, -masked_inverse(matrix, free) @ push
+
     def hessian(direction: Array) -> Array:
         image = jax.jvp(lambda x: gradient(x, args), (x,), (jnp.where(free, direction, 0),))[1]
         return jnp.where(free, image, diagonal * direction)
 
-    push = jax.jvp(partial(gradient, x), (args,), (tangents[3],))[1]
-    return x, conjugate_gradient(hessian, jnp.where(free, -push, 0), diagonal)
+    return x, conjugate_gradient(hessian, -push, diagonal)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def shortcut(function: Callable[..., Any], known: Any, *args: Any) -> Any:
+    """`function(*args)`, whose value is `known`, so that only its derivatives need computing."""
+    return known
+
+
+@shortcut.defjvp
+def _shortcut_jvp(function: Callable, primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(function, primals[1:], tangents[1:])

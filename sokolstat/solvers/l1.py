@@ -140,7 +140,8 @@ def _objective_gradient(x: Array, args: tuple[Loss, Array]) -> Array:
     return loss.value_and_grad(x)[1] + jnp.where(x == 0, 0, weights) * jnp.sign(x)
 
 
-def _differentiable(loss: Loss, penalty: Penalty, x: Array) -> Array:
+def differentiable(loss: Loss, penalty: Penalty, x: Array) -> Array:
+    """The minimiser `x`, with its derivatives in the loss and the weights."""
     diagonal = lax.stop_gradient(loss).metric(x).diagonal
     return stationary(_objective_gradient, x, penalty.free(x), diagonal, (loss, penalty.weights))
 
@@ -155,7 +156,7 @@ def solve(loss: Loss, penalty: Penalty, start: Array, tolerance: Array) -> Solut
     x = jnp.where(jnp.isinf(bounds.weights), 0, jnp.maximum(start, bounds.lower))
     first = Solution(x, *fixed.value_and_grad(x), jnp.array(False), jnp.array(0))
     best = _minimise(fixed, bounds, first, _Secant(0 * x, 0 * x), tolerance)
-    return best._replace(x=_differentiable(loss, penalty, best.x))
+    return best._replace(x=differentiable(loss, penalty, best.x))
 
 
 class _Walk(NamedTuple):
@@ -185,7 +186,7 @@ def _advance(args: tuple, walk: _Walk, planned: Array) -> tuple:
     # The last stretch of the path predicts the curvature along the next.
     best = _minimise(*lax.stop_gradient((loss, penalty, last, walk.secant, tolerance)))
     walk = _Walk(best, _Secant(best.x - last.x, best.gradient - last.gradient), level, planned)
-    return walk, (level, best._replace(x=_differentiable(loss, penalty, best.x)))
+    return walk, (level, best._replace(x=differentiable(loss, penalty, best.x)))
 
 
 def solve_path(

@@ -1,0 +1,206 @@
+"""The one way in which a user's function enters compiled code.
+
+As a static argument of `jit`, a function would go stale when its globals change, hide the arrays
+that it closes over from `grad`, and recompile for each fresh lambda. So it is traced into a
+program, which is static and compared by content, and constants, which are ordinary arguments.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+
+from sokolstat.core import fingerprint
+from sokolstat.core.loops import is_traced
+from sokolstat.core.powers import with_safe_powers
+
+# `adapter(function, *args)` calls the user's function. It is hashable, and does not change.
+Adapter = Callable[..., Any]
+
+
+def call(function: Callable, *args: Any) -> Any:
+    return function(*args)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A traced function, equal to any that computes the same."""
+
+    key: Hashable
+    jaxpr: Jaxpr = field(compare=False)
+    results: Any
+
+
+class Program:
+    """One object stands for all equal sources, so comparing programs costs nothing."""
+
+    def __init__(self, source: _Source) -> None:
+        jaxpr = source.jaxpr
+        atoms = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
+        read = {x for x in atoms if not isinstance(x, Literal)}
+        self.used = tuple(x in read for x in jaxpr.invars)
+        self.jaxpr, self.results = with_safe_powers(jaxpr), source.results
+        self.result = self.results.unflatten(x.aval for x in jaxpr.outvars)
+
+
+_program = functools.lru_cache(256)(Program)
+
+
+@dataclass(frozen=True)
+class _Origin:
+    program: Program
+    function: Any = field(compare=False)  # without its arrays, if it is a pytree
+    adapter: Any = field(compare=False)
+    signature: tuple = field(compare=False)
+
+
+@jax.tree_util.register_pytree_node_class
+class Staged:
+    """A function as a pytree. It can be called on arguments like those it was staged with."""
+
+    __slots__ = ("arrays", "constants", "origin")
+
+    def __init__(self, origin: _Origin, arrays: Any, constants: list) -> None:
+        self.origin, self.arrays, self.constants = origin, arrays, constants
+
+    def tree_flatten(self) -> tuple:
+        return (self.arrays, self.constants), self.origin
+
+    @classmethod
+    def tree_unflatten(cls, origin: _Origin, children: tuple) -> "Staged":
+        return cls(origin, *children)
+
+    def __call__(self, *args: Any) -> Any:
+        program = self.origin.program
+        run = jaxpr_as_fun(ClosedJaxpr(program.jaxpr, self.constants))
+        return program.results.unflatten(run(*jax.tree.leaves((self.arrays, args))))
+
+    def __reduce__(self) -> tuple:
+        self._require_unchanged()
+        origin = self.origin
+        parts = origin.function, origin.adapter, origin.signature, self.arrays, self.constants
+        return _restore, parts
+
+    @property
+    def used(self) -> tuple:
+        """The arguments, with a boolean for each array that says whether the function reads it."""
+        return self.origin.signature[0].unflatten(self.origin.program.used)[1]
+
+    @property
+    def result(self) -> Any:
+        """The shapes and types of what it returns."""
+        return self.origin.program.result
+
+    @property
+    def function(self) -> Any:
+        """The user's function, which must still compute what it did when it was staged."""
+        self._require_unchanged()
+        function = self.origin.function
+        return function if self.arrays is None else eqx.combine(self.arrays, function)
+
+    def restaged(self, *args: Any) -> "Staged":
+        """The same function, for arguments of other shapes."""
+        return stage(self.function, self.origin.adapter, *args)
+
+    def _require_unchanged(self) -> None:
+        origin = self.origin
+        try:
+            program, constants = _lookup(origin.function, origin.adapter, origin.signature)
+        except jax.errors.UnexpectedTracerError:
+            program, constants = None, []
+        if program is not origin.program or not all(map(_same, constants, self.constants)):
+            raise ValueError(
+                "The model has changed since the fit, or closes over a value of a finished JAX "
+                "transformation. Fit it again, or keep what it reads in an equinox.Module."
+            )
+
+
+def _same(now: Any, then: Any) -> bool:
+    if is_traced(now) or is_traced(then):
+        return is_traced(then)
+    return np.array_equal(now, then, equal_nan=True)
+
+
+def _restore(function: Any, adapter: Adapter, signature: tuple, *children: Any) -> Staged:
+    program = _lookup(function, adapter, signature)[0]
+    return Staged(_Origin(program, function, adapter, signature), *children)
+
+
+def stage(function: Any, adapter: Adapter, *args: Any) -> Staged:
+    """`adapter(function, *args)` as it computes now, for arrays of these shapes."""
+    arrays = None
+    if type(function) is not FunctionType and any(map(eqx.is_array, jax.tree.leaves(function))):
+        arrays, function = eqx.partition(function, eqx.is_array)
+    leaves, structure = jax.tree.flatten((arrays, args))
+    signature = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+    program, constants = _lookup(function, adapter, signature)
+    return Staged(_Origin(program, function, adapter, signature), arrays, constants)
+
+
+@functools.lru_cache(256)
+def _shelf(key: Hashable) -> list:
+    return []
+
+
+def _lookup(function: Any, adapter: Adapter, signature: tuple) -> tuple[Program, list]:
+    """Tracing takes a millisecond, so it is skipped when nothing in sight has changed."""
+    key = fingerprint.of_function(function)
+    shelf = [] if key is None else _shelf((key, adapter, signature, jax.dtypes.result_type(float)))
+    if not shelf:
+        shelf.append(_trace(function, adapter, signature))
+    return shelf[0]
+
+
+def _trace(function: Any, adapter: Adapter, signature: tuple) -> tuple[Program, list]:
+    def flat(*leaves: Any) -> Any:
+        arrays, args = signature[0].unflatten(leaves)
+        return adapter(function if arrays is None else eqx.combine(arrays, function), *args)
+
+    types = [jax.ShapeDtypeStruct(*entry) for entry in signature[1:]]
+    try:
+        closed, results = jax.make_jaxpr(flat, return_shape=True)(*types)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise ValueError(
+            "The function cannot be traced by JAX. Write it with jax.numpy instead of numpy, "
+            "scipy or math, and with jnp.where instead of `if`."
+        ) from error
+    constants = [x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts]
+    jaxpr, rules = closed.jaxpr, []
+    key = fingerprint.of_jaxpr(jaxpr, rules), *(_rule_key(rule, jaxpr) for rule in tuple(rules))
+    return _program(_Source(key, _opened(closed), jax.tree.structure(results))), constants
+
+
+def _opened(closed: ClosedJaxpr) -> Jaxpr:
+    """The program without its constants, which may be large or traced."""
+    jaxpr = closed.jaxpr
+    return Jaxpr(
+        jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info
+    )
+
+
+def _rule_key(equation: Any, jaxpr: Jaxpr) -> Hashable:
+    """A custom derivative is a Python function, so it is known by its own trace."""
+    inputs = list(dict.fromkeys(x for x in equation.invars if not isinstance(x, Literal)))
+    alone = Jaxpr([], inputs, equation.outvars, [equation], equation.effects, jaxpr.debug_info)
+    closed_over = equation.invars[: equation.params["num_consts"]]
+    moving = [
+        jnp.issubdtype(x.aval.dtype, jnp.floating) and not any(x is y for y in closed_over)
+        for x in inputs
+    ]
+
+    def derivative(*args: Any) -> Any:
+        free, held = eqx.partition(list(args), moving)
+        run = jaxpr_as_fun(ClosedJaxpr(alone, []))
+        return jax.jvp(lambda free: run(*eqx.combine(free, held)), (free,), (free,))
+
+    try:
+        return fingerprint.of_closed(jax.make_jaxpr(derivative)(*(x.aval for x in inputs)), [])
+    except Exception as refusal:  # a rule may exist only to forbid derivatives
+        return type(refusal)

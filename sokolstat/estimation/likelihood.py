@@ -1,0 +1,201 @@
+"""Maximum likelihood, M-estimation and estimating equations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from sokolstat.core.options import count, require_key
+from sokolstat.core.parameters import flatten
+from sokolstat.core.precision import working_dtype
+from sokolstat.estimation import calling
+from sokolstat.estimation import data as reading
+from sokolstat.estimation.estimate import Estimate
+from sokolstat.estimation.fitting import Task
+from sokolstat.estimation.response import read_weights
+from sokolstat.estimation.rowwise import Kind, Rowwise
+from sokolstat.estimation.starts import Descent
+
+
+def mle(
+    logpdf: Callable,
+    data: Any,
+    start: Any,
+    *,
+    weights: Any = None,
+    bounds: tuple[Any, Any] | None = None,
+    fixed: Any = None,
+    starts: int = 1,
+    optimizer: Any = None,
+    optimizer_steps: int = 1000,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    missing: str = "raise",
+    history: bool = False,
+    tolerance: Any = calling.TOLERANCE,
+    max_steps: int = calling.MAX_STEPS,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
+) -> Estimate:
+    """Maximise `sum(weights * logpdf(params, row))` over independent rows, by Newton's method.
+
+    The covariance is the inverse observed information; `robust` gives sandwiches. The fit is
+    differentiable in the data, the weights, the bounds and whatever `logpdf` closes over.
+
+    Args:
+        logpdf: `logpdf(params, row)`, one number for one row.
+        data: an array, a frame or any pytree of arrays, rows first.
+        start: the parameters, as any pytree.
+        weights: they count as repeated rows, except in a sandwich, where they are sampling weights.
+        optimizer: any optax optimiser, run on the mean loss before Newton's method finishes.
+        optimizer_steps: how many steps it takes.
+        batch_size: the rows that it draws for each step, which needs a `key`; by default all.
+
+    The other arguments are those of `nls`.
+
+    >>> from jax.scipy.stats import poisson
+    >>> fit = ss.mle(lambda rate, k: poisson.logpmf(k, rate), [3, 5, 4, 4], 1.0)
+    >>> print(f"{fit.params:.2f} +- {fit.se:.2f}")
+    4.00 +- 1.00
+    """
+    descent = optimizer, optimizer_steps, batch_size
+    options = weights, bounds, fixed, starts, key, missing, history, tolerance, max_steps
+    return _fit("mle", logpdf, data, start, descent, *options, dtype=dtype, throw=throw)
+
+
+def m_estimate(
+    loss: Callable,
+    data: Any,
+    start: Any,
+    *,
+    weights: Any = None,
+    bounds: tuple[Any, Any] | None = None,
+    fixed: Any = None,
+    starts: int = 1,
+    optimizer: Any = None,
+    optimizer_steps: int = 1000,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    missing: str = "raise",
+    history: bool = False,
+    tolerance: Any = calling.TOLERANCE,
+    max_steps: int = calling.MAX_STEPS,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
+) -> Estimate:
+    """Minimise `sum(weights * loss(params, row))`, with the sandwich covariance HC0.
+
+    The loss needs a second derivative, so a quantile's must be smoothed. The other arguments are
+    those of `mle`.
+
+    >>> fit = ss.m_estimate(lambda mean, y: (y - mean) ** 2, [1, 2, 3, 6], 0.0)
+    >>> print(f"{fit.params:.2f} +- {fit.se:.2f}")
+    3.00 +- 0.94
+    """
+    descent = optimizer, optimizer_steps, batch_size
+    options = weights, bounds, fixed, starts, key, missing, history, tolerance, max_steps
+    return _fit("m_estimate", loss, data, start, descent, *options, dtype=dtype, throw=throw)
+
+
+def z_estimate(
+    equations: Callable,
+    data: Any,
+    start: Any,
+    *,
+    weights: Any = None,
+    bounds: tuple[Any, Any] | None = None,
+    fixed: Any = None,
+    missing: str = "raise",
+    history: bool = False,
+    tolerance: Any = calling.TOLERANCE,
+    max_steps: int = calling.MAX_STEPS,
+    dtype: DTypeLike | None = None,
+    throw: bool = True,
+) -> Estimate:
+    """Solve `sum(weights * equations(params, row)) == 0`, with the sandwich covariance HC0.
+
+    `equations` returns any pytree with one number for each parameter. Stack the equations of
+    several stages, and the errors of the later ones allow for the earlier. A fixed parameter's
+    equation is dropped. The other arguments are those of `mle`.
+
+    >>> def moments(p, y):
+    ...     return {"mean": y - p["mean"], "var": (y - p["mean"]) ** 2 - p["var"]}
+    >>> print(f"{ss.z_estimate(moments, [1, 2, 3, 6], {'mean': 0, 'var': 1}).params['var']:.2f}")
+    3.50
+    """
+    options = weights, bounds, fixed, 1, None, missing, history, tolerance, max_steps
+    return _fit(
+        "z_estimate", equations, data, start, (None, 1, None), *options, dtype=dtype, throw=throw
+    )
+
+
+@dataclass(frozen=True)
+class _Term:
+    """Arranges what the function returns as a row's loss, or as its equations."""
+
+    kind: str
+    parameters: int
+
+    def __call__(self, value: Any) -> Array:
+        parts = [jnp.ravel(leaf) for leaf in jax.tree.leaves(value)]
+        size = sum(part.size for part in parts)
+        if self.kind == "z_estimate":
+            if size != self.parameters:
+                raise ValueError(f"There are {size} equations for {self.parameters} parameters.")
+            return jnp.concatenate(parts)
+        if size != 1:
+            raise ValueError(
+                f"The function must return one number for one row, but returns {size}. Read the "
+                "data from its second argument, and sum over a row's parts."
+            )
+        return -parts[0][0] if self.kind == "mle" else parts[0][0]
+
+
+def _fit(
+    kind: str,
+    function: Callable,
+    data: Any,
+    start: Any,
+    descent: tuple[Any, int, int | None],
+    *options: Any,
+    dtype: DTypeLike | None,
+    throw: bool,
+) -> Estimate:
+    weights, bounds, fixed, starts, key, missing, history, tolerance, max_steps = options
+    dtype = working_dtype(dtype)
+    theta, layout = flatten(start, "start", dtype)
+    reader = reading.Reader(dtype)
+    data = reader.read(data, "data")
+    shapes = {name: leaf.shape for name, leaf in reading.named_leaves(data, True, "data").items()}
+    if len(lengths := {shape[:1] for shape in shapes.values()}) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            f"Every array in data must have the same rows, but the shapes are {shapes}."
+        )
+    staged = reading.stage_on(
+        function, layout, _Term(kind, layout.size), theta, reading.one_row(data)
+    )
+    reader.require_numbers(data, staged.used[1])
+    [rows] = lengths
+    if (weights := read_weights(reader, weights, None, rows)) is not None and not weights.ndim:
+        weights = jnp.broadcast_to(weights, rows)
+    problem, kept = calling.complete(Rowwise(staged, data, weights, Kind(kind)), missing)
+
+    box, settings = (
+        calling.box_of(layout, theta, bounds, fixed),
+        calling.settings_of(tolerance, max_steps, dtype),
+    )
+    task = Task(problem, theta, box, settings, calling.search_of(starts, key))
+    optimizer, steps, size = descent
+    if size is not None:
+        if optimizer is None:
+            raise ValueError("batch_size is for an optimizer, such as optimizer=optax.adam(0.01).")
+        count(size, "batch_size", 1)
+        require_key(key, "batch_size=")
+    if optimizer is not None:
+        first = Descent.of(optimizer, task, key, count(steps, "optimizer_steps", 1), size)
+        task = task._replace(starters=(first, *task.starters))
+    return calling.run(Estimate, task, layout, kept, max_steps * history, throw)

@@ -1,0 +1,164 @@
+"""A log density, a loss or estimating equations, written for one row."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sokolstat.core.linalg import hessian_columns, jacobian, masked_inverse
+from sokolstat.core.loops import over_blocks
+from sokolstat.core.staging import Staged
+from sokolstat.core.status import Status, first_failure
+from sokolstat.estimation import data
+from sokolstat.estimation.problem import Frame
+from sokolstat.solvers.damped import Box, Limits, Minimum, clip, minimise
+from sokolstat.solvers.objectives import Losses, Squares
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Kind:
+    name: str  # "mle", "m_estimate" or "z_estimate"
+
+
+class Rowwise(NamedTuple):
+    function: Staged  # a row's loss, or its vector of equations
+    data: Any
+    weights: Array | None
+    estimator: Kind
+
+    @property
+    def kind(self) -> str:
+        return self.estimator.name
+
+    @property
+    def rows(self) -> int:
+        return len(jax.tree.leaves(self.data)[0])
+
+    def observed(self) -> Array:
+        return jnp.ones(self.rows, bool) if self.weights is None else self.weights > 0
+
+    def valid(self) -> Array:
+        valid = jnp.array(True)
+        for leaf in self.arrays().values():
+            valid &= ~jnp.isnan(leaf).any()
+        weights = self.weights
+        return valid & (weights is None or (jnp.isfinite(weights) & (weights >= 0)).all())
+
+    def arrays(self) -> dict[Any, Any]:
+        weights = {} if self.weights is None else {"weights": self.weights}
+        return data.named_leaves(self.data, self.function.used[1], "data") | weights
+
+    def take(self, index: Any) -> "Rowwise":
+        return self._on(data.take(self._table, index, self.rows))
+
+    @property
+    def _table(self) -> tuple:
+        return self.data, self.weights
+
+    def _on(self, table: tuple) -> "Rowwise":
+        return self._replace(data=table[0], weights=table[1])
+
+    def repeated(self, counts: Array) -> "Rowwise":
+        return self._replace(weights=counts if self.weights is None else counts * self.weights)
+
+    def settled(self, theta: Array) -> "Rowwise":
+        return self
+
+    def _term(self, theta: Array, row: tuple) -> Array:
+        term, weight = self.function(theta, row[0]), row[1]
+        return term if weight is None else jnp.where(weight > 0, weight * term, 0)
+
+    def _score(self, theta: Array, row: tuple) -> Array:
+        return (self._term if self.kind == "z_estimate" else jax.grad(self._term))(theta, row)
+
+    def terms(self, theta: Array) -> Array:
+        return jax.vmap(self._term, (None, 0))(theta, self._table)
+
+    def value(self, theta: Array) -> Array:
+        return self.terms(theta).sum()
+
+    def scores(self, theta: Array) -> Array:
+        return jax.vmap(self._score, (None, 0))(theta, self._table)
+
+    def gradient(self, theta: Array) -> Array:
+        def sums(table: tuple) -> Array:
+            block = self._on(table)
+            if self.kind == "z_estimate":
+                return block.terms(theta).sum(axis=0)
+            return jax.grad(block.value)(theta)
+
+        return over_blocks(sums, self._table, len(theta))
+
+    def minimise(
+        self, start: Array, box: Box | None, limits: Limits, *, careful: bool, record: int = 0
+    ) -> Minimum:
+        if self.kind != "z_estimate":
+            count = self.observed().sum(dtype=start.dtype)
+            objective = Losses(
+                lambda theta, table: self._on(table).terms(theta),
+                self._table,
+                jnp.ones_like if self.kind == "mle" else lambda size: size / count,
+            )
+            return minimise(objective, start, box, limits, careful=careful, record=record)
+
+        # A fixed parameter's equation is dropped, and each other is measured against its spread.
+        kept = jnp.ones(start.shape, bool) if box is None else box.lower < box.upper
+        scale = kept / self._spread(clip(box, start))
+        squares = self.rows * kept.sum(dtype=start.dtype)
+        objective = Squares(lambda x: scale * self.gradient(x), squares, lambda _: 0 * squares)
+        found = minimise(objective, start, box, limits, careful=careful, record=record)
+        values, slopes = jacobian(self.gradient, found.x)
+        eps = jnp.finfo(start.dtype).eps
+        slack = eps**0.4 * self._spread(found.x) + 100 * eps * jnp.abs(found.x) @ jnp.abs(slopes)
+        solved = (~kept | (jnp.abs(values) <= slack)).all() & (found.root.any(axis=0) == kept).all()
+        started = (found.status != Status.BAD_START, Status.BAD_START)
+        return found._replace(status=first_failure(started, (solved, Status.NO_ROOT), found.status))
+
+    def _spread(self, theta: Array) -> Array:
+        spread = jnp.linalg.norm(self.scores(theta), axis=0)
+        return spread + (spread == 0)
+
+    def frame(self, minimum: Minimum) -> Frame:
+        basis = minimum.root
+        if self.kind != "z_estimate":
+            return Frame(basis, basis)
+        sizes = jnp.linalg.norm(jacobian(self.gradient, minimum.x, basis)[1], axis=0)
+        return Frame(basis, jnp.diag(jnp.where(basis.any(axis=0), 1 / sizes, 0)))
+
+    def leave_out(
+        self, theta: Array, frame: Frame, scores: Array, information: Staged | None = None
+    ) -> tuple[Array, Array]:
+        def curvature(row: tuple) -> Array:
+            if information is not None:
+                return self._informed(information, theta, frame, row)
+            slopes = jacobian(lambda theta: self._score(theta, row), theta, frame.basis)[1]
+            return frame.left.T @ slopes.T
+
+        if information is None:
+            bread = frame.left.T @ hessian_columns(self.gradient, theta, frame.basis)
+        else:
+            bread = self.information(information, theta, frame)
+        inverse = masked_inverse(bread, frame.basis.any(axis=0))
+
+        def leave(item: tuple[tuple, Array]) -> tuple[Array, Array]:
+            share = curvature(item[0]) @ inverse
+            rest = jnp.eye(len(theta), dtype=theta.dtype) - share
+            return jnp.linalg.solve(rest, item[1]), jnp.trace(share)
+
+        return lax.map(leave, (self._table, scores), batch_size=max(65_536 // len(theta) ** 2, 1))
+
+    def _informed(self, information: Staged, theta: Array, frame: Frame, row: tuple) -> Array:
+        matrix = frame.left.T @ information(theta, row[0]) @ frame.basis
+        return matrix if row[1] is None else row[1] * matrix
+
+    def information(self, information: Staged, theta: Array, frame: Frame) -> Array:
+        """The sum over the rows of the user's own curvature, in the frame."""
+
+        def sums(table: tuple) -> Array:
+            each = jax.vmap(lambda row: self._informed(information, theta, frame, row))(table)
+            return each.sum(axis=0)
+
+        return over_blocks(sums, self._table, len(theta) ** 2)
