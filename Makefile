@@ -28,6 +28,7 @@ check-wheel: $(BIN)/python
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.curves
 	$(BIN)/python -m benchmarks.recovery
 
 $(BIN)/python:

@@ -117,7 +117,9 @@ def logit():
         return row[1] * z - jnp.logaddexp(0, z)
 
     def with_delicatessen():
-        fit = MEstimator(lambda b: ee_regression(b, X=x, y=y, model="logistic"), init=[0.0] * 10)
+        fit = MEstimator(
+            lambda theta: ee_regression(theta, X=x, y=y, model="logistic"), init=[0.0] * 10
+        )
         fit.estimate()
         return np.sqrt(np.diag(fit.variance))
 

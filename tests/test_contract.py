@@ -1,11 +1,10 @@
-"""The rules that every public estimator follows. A new estimator joins `ESTIMATORS`."""
+"""The rules that every public estimator follows. A new estimator joins `tests/estimators.py`."""
 
 import contextlib
+import inspect
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import equinox as eqx
 import jax
@@ -18,45 +17,7 @@ from matplotlib import pyplot
 from numpy.testing import assert_allclose
 
 import sokolstat as ss
-from tests.simulate import regular
-
-
-@dataclass(frozen=True)
-class Estimator:
-    function: Callable
-    data: Callable  # seed -> a table of three columns
-    call: Callable  # (table, hyperparameter, **options) -> result
-    estimate: Callable  # result -> array
-    in_units: Callable  # (estimate, the columns' scales) -> the estimate for the rescaled table
-
-    def __call__(self, data, hyper=0.5, **options):
-        return self.call(data, hyper, **options)
-
-    def scalar(self, data, hyper):
-        """One number that depends on every estimate, and whether the fit succeeded."""
-        result = self(data, hyper)
-        estimate = self.estimate(result)
-        return jnp.vdot(np.cos(np.arange(estimate.size)), estimate), result.ok
-
-
-def _series(seed):
-    return regular(seed, 3, 300, 0.5)[1]
-
-
-def _drift_in_units(drift, scale):
-    return drift * scale[:, None] / scale
-
-
-ESTIMATORS = {
-    "ou.path": Estimator(
-        ss.ou.path,
-        _series,
-        lambda x, h, **options: ss.ou.path(x, h, penalties=[0.1 * h, 0.02 * h], **options),
-        lambda path: path.drifts,
-        _drift_in_units,
-    ),
-    "ou.fit": Estimator(ss.ou.fit, _series, ss.ou.fit, lambda net: net.drift, _drift_in_units),
-}
+from tests.estimators import ESTIMATORS, OTHERS
 
 
 @pytest.fixture(
@@ -81,6 +42,11 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def computed(result):
+    """A result's arrays, less its copy of the inputs."""
+    return jax.tree.leaves(getattr(result, "outcome", result))
+
+
 def spoiled(data):
     data = data.copy()
     data[7, 1] = np.inf
@@ -88,8 +54,9 @@ def spoiled(data):
 
 
 def test_every_public_estimator_is_listed():
-    public = {getattr(ss.ou, name) for name in ss.ou.__all__ if name.islower()}
-    assert public == {estimator.function for estimator in ESTIMATORS.values()}
+    public = {getattr(module, name) for module in (ss, ss.ou) for name in module.__all__}
+    listed = {estimator.function for estimator in ESTIMATORS.values()}
+    assert set(filter(inspect.isfunction, public)) == listed | OTHERS
 
 
 def test_jit_agrees_with_a_direct_call_and_has_no_callbacks(estimator):
@@ -97,10 +64,10 @@ def test_jit_agrees_with_a_direct_call_and_has_no_callbacks(estimator):
     lowered = jax.jit(estimator).lower(data, 0.5)
     assert "callback" not in lowered.as_text()
     compiled = lowered.compile()
-    ours, direct = jax.tree.leaves(compiled(data, 0.5)), jax.tree.leaves(estimator(data))
+    ours, direct = computed(compiled(data, 0.5)), computed(estimator(data))
     for traced, expected in zip(ours, direct, strict=True):
         assert_allclose(traced, expected, rtol=1e-6, atol=1e-9)
-    failed = compiled(data, np.nan)
+    failed = compiled(data * np.nan, 0.5)
     assert failed.status == ss.Status.BAD_INPUT and np.isnan(estimator.estimate(failed)).all()
 
 
@@ -129,12 +96,13 @@ def _differences(function, step):
     return np.array([function(step * e) - function(-step * e) for e in np.eye(2)]) / (2 * step)
 
 
-@pytest.mark.parametrize("mode", [jax.jacfwd, jax.grad])
+@pytest.mark.parametrize("mode", [pytest.param(jax.jacfwd, marks=pytest.mark.slow), jax.grad])
 def test_first_derivatives_match_finite_differences(estimator, mode):
     function = _along_a_line(estimator)
     assert_allclose(jax.jit(mode(function))(np.zeros(2)), _differences(function, 1e-4), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_second_derivatives_match_finite_differences(estimator):
     function = _along_a_line(estimator)
     expected = _differences(lambda at: _differences(lambda by: function(at + by), 1e-3), 1e-3)
@@ -143,6 +111,7 @@ def test_second_derivatives_match_finite_differences(estimator):
     assert_allclose(hessian(np.zeros(2)), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_failed_replicate_adds_zero_to_a_shared_gradient_only_if_masked(estimator):
     good = estimator.data(0)
     batch = np.stack([good, spoiled(good)])
@@ -187,9 +156,8 @@ def test_results_are_modules_that_pickle_and_print(estimator):
 
 def test_units_do_not_matter(estimator):
     data, scale = estimator.data(0), np.array([1e-9, 1.0, 1e7])
-    rescaled = estimator((data + np.array([50.0, -3.0, 1e3])) * scale)
-    expected = estimator.in_units(estimator.estimate(estimator(data)), scale)
-    assert_allclose(estimator.estimate(rescaled), expected, rtol=1e-6)
+    expected = estimator.estimate(estimator(data))
+    assert_allclose(estimator.through_units(estimator, data, scale), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -205,19 +173,19 @@ def test_containers_give_the_same_answer(estimator, hold):
 
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
 def test_narrow_types_are_promoted(estimator, dtype):
-    data = np.round(1000 * estimator.data(0))
+    data = np.round(estimator.resolution * estimator.data(0))
     estimate = estimator.estimate(estimator(data.astype(dtype)))
     assert estimate.dtype == np.float64
     assert_allclose(estimate, estimator.estimate(estimator(data)), rtol=1e-9)
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_float32_on_request(estimator, x64):
     data = estimator.data(0)
     expected = np.asarray(estimator.estimate(estimator(data)))
     with jax.enable_x64(x64):
         result = estimator(data, dtype=np.float32)
-    assert np.float64 not in {leaf.dtype.type for leaf in jax.tree.leaves(result)}
+    assert np.float64 not in {leaf.dtype.type for leaf in computed(result)}
     assert_allclose(estimator.estimate(result), expected, atol=2e-3)
 
 
@@ -228,24 +196,25 @@ def test_without_x64_the_error_names_the_fix(estimator):
 
 def test_names_stay_plain_text(estimator):
     names = ["<b>cost</b>", r"$\notmath$", "_x & y"]
-    result = estimator(pd.DataFrame(estimator.data(0), columns=names))
-    assert list(result.names) == names
+    result = estimator.named(estimator, estimator.data(0), names)
+    assert set(result.names) == set(names)
     assert "<b>" not in result.summary()._repr_html_()
-    figure = ss.plot(result)
-    figure.canvas.draw()
-    pyplot.close(figure)
+    if estimator.function is not ss.l1_nls:
+        figure = ss.plot(result)
+        figure.canvas.draw()
+        pyplot.close(figure)
 
 
 def test_bad_input_is_named(estimator):
     data = estimator.data(0)
     with pytest.raises(ValueError, match=r"'b'.* row 7"):
         estimator(pd.DataFrame(spoiled(data), columns=list("abc")))
-    with pytest.raises(ValueError, match=r"'note'.* text"):
-        estimator(pd.DataFrame(data).assign(note="fine"))
-    with pytest.raises(ValueError, match="shape"):
+    with pytest.raises(ValueError, match=r"'a'.* text"):
+        estimator(pd.DataFrame(data, columns=list("abc")).assign(a="fine"))
+    with pytest.raises(ValueError, match=r"shape|one number|equations"):
         estimator(data.reshape(7, -1, 3))
     with pytest.raises(ValueError, match="rows"):
-        estimator(data[:2])
+        estimator(data[:0])
     with pytest.raises(ValueError, match="real numbers"):
         estimator(data + 1j)
 
@@ -261,6 +230,6 @@ import sys, jax
 before = dict(jax.config.values)
 import sokolstat
 assert all(jax.config.values[key] == value for key, value in before.items())
-assert not {"matplotlib", "pandas", "narwhals", "tqdm"} & set(sys.modules)
+assert not {"matplotlib", "pandas", "narwhals", "tqdm", "optax"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

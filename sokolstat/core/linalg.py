@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
@@ -94,9 +95,26 @@ def product(a: Array, b: Array) -> Array:
     return (a * b).sum(axis=1) if b.ndim == 1 else (a[:, :, None] * b).sum(axis=1)
 
 
-def gram(rows: Array) -> Array:
-    """`rows @ rows.T`."""
-    return rows @ rows.T
+@jax.custom_jvp
+def gram(*blocks: Array) -> Array:
+    """The inner products of all their rows. A few take one pass, without even being stored."""
+    if sum(block.size // block.shape[-1] for block in blocks) > 8:
+        matrix = jnp.vstack(blocks)
+        return matrix @ matrix.T
+    rows = [row for block in blocks for row in jnp.atleast_2d(block)]
+    first, second = np.tril_indices(len(rows))
+    products = [rows[i] * rows[j] for i, j in zip(first, second, strict=True)]
+    zeros = [np.zeros((), products[0].dtype)] * len(products)
+    sums = lax.reduce(products, zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+    places = np.zeros((len(rows), len(rows)), int)
+    places[first, second] = places[second, first] = range(len(products))
+    return jnp.stack([sums[k] for k in places.ravel()]).reshape(places.shape)
+
+
+@gram.defjvp
+def _gram_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    half = jnp.vstack(tangents) @ jnp.vstack(primals).T
+    return gram(*primals), half + half.T
 
 
 def jacobian(function: Callable, x: Array, directions: Array | None = None) -> tuple[Any, Any]:

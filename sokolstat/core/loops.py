@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
+from jax.tree_util import tree_leaves
 
 State = TypeVar("State")
 CHUNK = 32_768  # numbers that stay in the cache, with their temporaries
@@ -18,7 +19,7 @@ CHUNK = 32_768  # numbers that stay in the cache, with their temporaries
 
 def is_traced(*trees: Any) -> bool:
     """Whether any value is hidden from Python by a JAX transformation."""
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+    return any(issubclass(kind, Tracer) for kind in set(map(type, tree_leaves(trees))))
 
 
 def choose(condition: Array, yes: State, no: State) -> State:
@@ -47,10 +48,14 @@ def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> 
     return jax.jvp(bounded, primals[1:], tangents[1:])
 
 
-def when(condition: Array, compute: Callable[[], State], otherwise: State) -> State:
+def when(condition: Array, compute: Callable[[Array], State], x: Array, otherwise: State) -> State:
     """`lax.cond` that, under `vmap`, still costs nothing unless some replicate needs it."""
-    state = condition, otherwise
-    return lax.while_loop(lambda s: s[0], lambda _: (jnp.array(False), compute()), state)[1]
+
+    def once(state: tuple[Array, State]) -> tuple[Array, State]:
+        # Work that did not depend on the state would be hoisted out of the loop, and always done.
+        return jnp.array(False), compute(jnp.where(state[0], x, jnp.nan))
+
+    return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
 
 
 def in_chunks(function: Callable[..., State], width: int) -> Callable[..., State]:
@@ -136,8 +141,8 @@ def total(term: Callable[[Any], State], items: Any) -> State:
 
 def over_blocks(sums: Callable[[Any], State], rows: Any, width: int) -> State:
     """The total of `sums` over blocks of `rows` that stay in the cache at `width` numbers a row."""
-    count, size = len(jax.tree.leaves(rows)[0]), max(CHUNK // width, 256)
-    if count <= 8 * size:
+    count, size = len(jax.tree.leaves(rows)[0]), max(4 * CHUNK // width, 256)
+    if count <= 4 * size:
         return sums(rows)
 
     def block(start: Array) -> State:

@@ -111,13 +111,17 @@ def ravel(leaves: list) -> Any:
     return xp.concatenate([leaf.reshape(-1) for leaf in leaves])
 
 
-_layout = functools.cache(Layout)
+@functools.cache
+def _layout(structure: Any, shapes: tuple) -> Layout:
+    return Layout(structure, shapes)
 
 
 def flatten(tree: Any, name: str, dtype: DTypeLike) -> tuple[Any, Layout]:
     """The parameters as a vector, and their layout. A pandas series counts as a dictionary."""
     leaves, structure = jax.tree.flatten(tree.to_dict() if hasattr(tree, "to_dict") else tree)
-    if leaves and all(type(leaf) in (float, int) for leaf in leaves):  # the usual case, quickly
+    if type(tree) is np.ndarray and tree.size and tree.dtype == dtype:  # the usual cases, quickly
+        return tree.flatten(), _layout(structure, (tree.shape,))
+    if leaves and all(type(leaf) in (float, int) for leaf in leaves):
         return np.array(leaves, dtype), _layout(structure, ((),) * len(leaves))
     leaves = [as_float(leaf, name, dtype) for leaf in leaves]
     if not any(leaf.size for leaf in leaves):

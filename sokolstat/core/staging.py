@@ -15,7 +15,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from sokolstat.core import fingerprint
 from sokolstat.core.loops import is_traced
@@ -79,8 +80,11 @@ class Staged:
 
     def __call__(self, *args: Any) -> Any:
         program = self.origin.program
-        run = jaxpr_as_fun(ClosedJaxpr(program.jaxpr, self.constants))
-        return program.results.unflatten(run(*jax.tree.leaves((self.arrays, args))))
+        *constants, numbers = self.constants
+        types: Any = [x.aval for x in program.jaxpr.invars[len(constants) :]]
+        constants += [numbers[k].astype(types[k].dtype) for k in range(len(numbers))]
+        run = jaxpr_as_fun(ClosedJaxpr(program.jaxpr, []))
+        return program.results.unflatten(run(*constants, *jax.tree.leaves((self.arrays, args))))
 
     def __reduce__(self) -> tuple:
         self._require_unchanged()
@@ -91,7 +95,8 @@ class Staged:
     @property
     def used(self) -> tuple:
         """The arguments, with a boolean for each array that says whether the function reads it."""
-        return self.origin.signature[0].unflatten(self.origin.program.used)[1]
+        structure, flags = self.origin.signature[0], self.origin.program.used
+        return structure.unflatten(flags[len(flags) - structure.num_leaves :])[1]
 
     @property
     def result(self) -> Any:
@@ -152,7 +157,7 @@ def _shelf(key: Hashable) -> list:
 def _lookup(function: Any, adapter: Adapter, signature: tuple) -> tuple[Program, list]:
     """Tracing takes a millisecond, so it is skipped when nothing in sight has changed."""
     key = fingerprint.of_function(function)
-    shelf = [] if key is None else _shelf((key, adapter, signature, jax.dtypes.result_type(float)))
+    shelf = [] if key is None else _shelf((key, adapter, signature, jax.enable_x64.value))
     if not shelf:
         shelf.append(_trace(function, adapter, signature))
     return shelf[0]
@@ -172,17 +177,38 @@ def _trace(function: Any, adapter: Adapter, signature: tuple) -> tuple[Program, 
             "scipy or math, and with jnp.where instead of `if`."
         ) from error
     constants = [x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts]
-    jaxpr, rules = closed.jaxpr, []
+    (jaxpr, numbers), rules = _opened(closed.jaxpr), []
     key = fingerprint.of_jaxpr(jaxpr, rules), *(_rule_key(rule, jaxpr) for rule in tuple(rules))
-    return _program(_Source(key, _opened(closed), jax.tree.structure(results))), constants
+    return _program(_Source(key, jaxpr, jax.tree.structure(results))), [*constants, numbers]
 
 
-def _opened(closed: ClosedJaxpr) -> Jaxpr:
-    """The program without its constants, which may be large or traced."""
-    jaxpr = closed.jaxpr
-    return Jaxpr(
-        jaxpr.constvars, jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info
-    )
+def _opened(jaxpr: Jaxpr) -> tuple[Jaxpr, np.ndarray]:
+    """The program with its constants, and then its real numbers, as leading arguments.
+
+    Exponents stay, since the compiler turns whole ones into products.
+    """
+    numbers: dict[Var, float] = {}
+
+    def lifted(equation: JaxprEqn, position: int, x: Any) -> Any:
+        exponent = equation.primitive is lax.pow_p and position == 1
+        if exponent or not isinstance(x, Literal) or np.ndim(x.val) or not _is_real(x):
+            return x
+        numbers[variable := Var(x.aval)] = float(x.val)
+        return variable
+
+    equations = [
+        equation.replace(invars=[lifted(equation, *item) for item in enumerate(equation.invars)])
+        for equation in jaxpr.eqns
+    ]
+    inputs = [*jaxpr.constvars, *numbers, *jaxpr.invars]
+    dtype = np.result_type(np.float32, *(x.aval.dtype for x in numbers))  # pyright: ignore
+    names = jaxpr.debug_info._replace(arg_names=None)
+    opened = Jaxpr([], inputs, jaxpr.outvars, equations, jaxpr.effects, names)
+    return opened, np.array(list(numbers.values()), dtype)
+
+
+def _is_real(x: Any) -> bool:
+    return jnp.issubdtype(x.aval.dtype, jnp.floating)
 
 
 def _rule_key(equation: Any, jaxpr: Jaxpr) -> Hashable:
@@ -190,10 +216,7 @@ def _rule_key(equation: Any, jaxpr: Jaxpr) -> Hashable:
     inputs = list(dict.fromkeys(x for x in equation.invars if not isinstance(x, Literal)))
     alone = Jaxpr([], inputs, equation.outvars, [equation], equation.effects, jaxpr.debug_info)
     closed_over = equation.invars[: equation.params["num_consts"]]
-    moving = [
-        jnp.issubdtype(x.aval.dtype, jnp.floating) and not any(x is y for y in closed_over)
-        for x in inputs
-    ]
+    moving = [_is_real(x) and not any(x is y for y in closed_over) for x in inputs]
 
     def derivative(*args: Any) -> Any:
         free, held = eqx.partition(list(args), moving)

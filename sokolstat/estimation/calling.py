@@ -100,8 +100,14 @@ def run(
     result: type[Result], task: Task, layout: Layout, kept: Any, record: int, throw: bool
 ) -> Result:
     outcome = planned(Plan(layout, record), task)
-    task = task._replace(starters=())
-    rest: Any = default_recipe(task.problem), kept, layout
+    task = task._replace(starters=()) if task.starters else task
+
+    def assembled(outcome: Outcome) -> Result:
+        # As when a pytree is unflattened: a module's own checks cost a tenth of a small fit.
+        fit, recipe = object.__new__(result), default_recipe(task.problem)
+        vars(fit).update(task=task, outcome=outcome, recipe=recipe, kept=kept, layout=layout)
+        return fit
+
     if status := peek(outcome.status):
         refused = status in (Status.BAD_INPUT, Status.TOO_FEW_ROWS, Status.NOT_LINEAR)
         if throw or (refused and not is_traced(task)):
@@ -109,6 +115,6 @@ def run(
             detail = None if is_traced(task) else diagnosis.explain(task, outcome, layout, rows)
             if refused:
                 raise ValueError(status.cause)
-            raise FitError(status, result(task, outcome, *rest), detail)
+            raise FitError(status, assembled(outcome), detail)
         outcome = blank(outcome)
-    return result(task, outcome, *rest)
+    return assembled(outcome)

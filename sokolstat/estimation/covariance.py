@@ -76,7 +76,10 @@ def _dispersion(problem: Problem, squares: Array, parameters: Array) -> tuple[Ar
     return jnp.maximum(squares, 0) / spare, spare
 
 
-def covariance(problem: Problem, theta: Array, frame: Frame, recipe: Recipe) -> Covariance:
+def covariance(
+    problem: Problem, theta: Array, frame: Frame, recipe: Recipe, naive: Array | None = None
+) -> Covariance:
+    """The covariance that `recipe` describes. `naive` is the inverse of its bread, if known."""
     problem, kind = problem.settled(theta), recipe.form.kind
     free = frame.basis.any(axis=0)
     parameters, squares, flatness = free.sum(dtype=theta.dtype), jnp.zeros((), theta.dtype), 1.0
@@ -94,7 +97,8 @@ def covariance(problem: Problem, theta: Array, frame: Frame, recipe: Recipe) -> 
         inner = dispersion * naive @ (curvature - problem.penalty(frame)) @ naive
         return Covariance(inner, naive, dispersion, df, parameters)
 
-    naive = masked_inverse(bread(problem, theta, frame, recipe), free)
+    if naive is None:
+        naive = masked_inverse(bread(problem, theta, frame, recipe), free)
     if kind == "classical":
         return Covariance(naive, naive, dispersion, df, parameters)
     meat, clusters = _meat(problem, theta, frame, recipe)

@@ -121,7 +121,8 @@ class Reader:
     def numbers(self, data: Any, name: str) -> Any:
         """`data` as floats."""
         tree = self.read(data, name)
-        self.require_numbers(tree, jax.tree.map(lambda _: True, tree) if self.labels else None)
+        if self.labels:
+            self.require_numbers(tree, jax.tree.map(lambda _: True, tree))
         return as_floats(tree, self.dtype)
 
     def require_numbers(self, tree: Any, used: Any) -> None:

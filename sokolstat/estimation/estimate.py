@@ -147,11 +147,9 @@ class Estimate(Fit):
         self._require_one()
         return summary.summarise(self)
 
-    def _ask(self, function: Callable, *args: Any, recipe: Any = None, **options: Any) -> Any:
+    def _ask(self, function: Callable, *args: Any, **options: Any) -> Any:
         self._require_one(traced=True)
-        return ask(
-            function, Fitted(self.task, self.outcome, recipe or self.recipe), *args, **options
-        )
+        return ask(function, Fitted(self.task, self.outcome, self.recipe), *args, **options)
 
     def _level(self, level: Any) -> Any:
         return probability(level, self.cov.dtype)
@@ -182,8 +180,7 @@ class Estimate(Fit):
         """
         self._require_one(traced=True)
         recipe = recipes.build(self.task.problem, self.kept, kind, cluster, lag, bread)
-        options = {"recipe": recipe, "settings": (self.layout,), "why": _SINGULAR}
-        outcome = self._ask(questions.recovariance, **options)
+        outcome = self._ask(questions.recovariance, recipe, settings=(self.layout,), why=_SINGULAR)
         return dataclasses.replace(self, outcome=outcome, recipe=recipe)
 
     def confint(

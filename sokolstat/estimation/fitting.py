@@ -59,8 +59,8 @@ def solve(
 ) -> Minimum:
     """A quick run, and a careful one from the same start if that fails."""
     quick = problem.minimise(start, box, limits, careful=False, record=record)
-    again = partial(problem.minimise, start, box, limits, careful=True, record=record)
-    return when((quick.status != 0) & (quick.status != Status.BAD_START), again, quick)
+    again = partial(problem.minimise, box=box, limits=limits, careful=True, record=record)
+    return when((quick.status != 0) & (quick.status != Status.BAD_START), again, start, quick)
 
 
 def _equations(move: Array, args: tuple[Problem, Array, Frame]) -> Array:

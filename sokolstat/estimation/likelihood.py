@@ -18,7 +18,7 @@ from sokolstat.estimation.estimate import Estimate
 from sokolstat.estimation.fitting import Task
 from sokolstat.estimation.response import read_weights
 from sokolstat.estimation.rowwise import Kind, Rowwise
-from sokolstat.estimation.starts import Descent
+from sokolstat.estimation.starts import PILOT_ROWS, Descent, Pilot
 
 
 def mle(
@@ -198,4 +198,6 @@ def _fit(
     if optimizer is not None:
         first = Descent.of(optimizer, task, key, count(steps, "optimizer_steps", 1), size)
         task = task._replace(starters=(first, *task.starters))
+    elif not task.starters and problem.rows >= 16 * PILOT_ROWS:
+        task = task._replace(starters=(Pilot(),))
     return calling.run(Estimate, task, layout, kept, max_steps * history, throw)

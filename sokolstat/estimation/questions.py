@@ -51,9 +51,12 @@ def ask(
     return answer.value
 
 
-def recovariance(fitted: Fitted, layout: Layout) -> tuple:
-    task, outcome, recipe = fitted
-    found = covariance(task.problem, outcome.theta, outcome.frame, recipe)
+def recovariance(fitted: Fitted, recipe: Recipe, layout: Layout) -> tuple:
+    task, outcome, before = fitted
+    naive = (
+        outcome.covariance.naive if before.form.bread == recipe.form.bread == "hessian" else None
+    )
+    found = covariance(task.problem, outcome.theta, outcome.frame, recipe, naive)
     cov = found.matrix(outcome.frame.basis)
     se = standard_errors(cov, outcome.frame.basis.any(axis=0), task.box)
     status = first_failure((jnp.isfinite(cov) & (jnp.diag(cov) >= 0), Status.NOT_IDENTIFIED))

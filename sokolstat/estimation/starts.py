@@ -15,6 +15,7 @@ from sokolstat.solvers import projection
 from sokolstat.solvers.damped import Box, Limits, clip
 
 SCREENING = 1e-3  # standard errors, to which rival starts are refined
+PILOT_ROWS = 25_000
 
 
 class Search(eqx.Module):
@@ -68,6 +69,18 @@ def _scattered(key: Array, count: int, start: Array, box: Box | None) -> Array:
     width = box.upper - box.lower
     uniform = box.lower + width * jax.random.uniform(second, shape, start.dtype)
     return jnp.where(jnp.isfinite(width), uniform, clip(box, starts))
+
+
+class Pilot(eqx.Module):
+    """A fit to a few of very many rows, which saves about half of the passes over them all."""
+
+    def __call__(self, task: Task) -> tuple[Array, Array]:
+        rows = np.random.default_rng(0).integers(0, task.problem.rows, PILOT_ROWS)
+        limits = Limits(jnp.array(SCREENING, task.start.dtype), task.limits.steps)
+        found = task.problem.take(np.sort(rows)).minimise(
+            task.start, task.box, limits, careful=False
+        )
+        return jnp.where(found.status == 0, found.x, task.start), first_failure()
 
 
 class Guess(eqx.Module):

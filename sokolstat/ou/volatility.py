@@ -23,12 +23,13 @@ def discounted(data: Transitions, problem: Problem, theta: Array) -> Problem:
     fitted = total(lambda item: item[1][:, None] * before @ transition(theta, item[0]).T, items)
     noise, signal = data.counted[:, None] * (after - fitted) ** 2, before**2
     expected = jnp.outer(noise.sum(axis=0), data.counted @ signal) / problem.rows
-    # A fit bends towards an extreme row, which hides that row's residual.
+    # A fit bends towards an extreme row, as far as its entries let it, which hides the residual.
     moments = problem.nodes.zz.sum(axis=0)
     ridge = jnp.maximum(len(moments) / problem.rows, 1e-4) * jnp.eye(
         len(moments), dtype=after.dtype
     )
     leverage = (before @ inverse(moments + ridge) * before).sum(axis=1) / problem.rows
+    leverage *= (theta != 0).mean(dtype=leverage.dtype)
     hidden = (1 - data.counted @ leverage / problem.rows) / (1 - data.counted * leverage)
     excess = (noise.T * hidden**2) @ signal / jnp.where(expected > 0, expected, 1) - 1
     z = excess / (2 * lax.rsqrt(problem.rows))

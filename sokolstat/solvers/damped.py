@@ -211,8 +211,8 @@ def minimise(
     record: int = 0,
 ) -> Minimum:
     """Minimise from `start`, keeping the first `record` steps. Nothing here is differentiable."""
-    start, p = clip(box, start), len(start)
-    eye, info = jnp.eye(p, dtype=start.dtype), jnp.finfo(start.dtype)
+    start = clip(box, start)
+    eye, info = jnp.eye(len(start), dtype=start.dtype), jnp.finfo(start.dtype)
     eps, tiny = info.eps, info.tiny
     shrink, patience = (1 / 3, 60) if careful else (1 / 30, 12)
     most = limits.steps if careful else jnp.minimum(limits.steps, QUICK_STEPS)
@@ -264,29 +264,28 @@ def minimise(
         alive = (state.idle < patience) & (state.verdict.drifts < 3) & (state.damping < eps**-2)
         return started & alive & ~state.verdict.converged & (state.steps < most)
 
-    one, zero, no, count = jnp.ones((), eye.dtype), jnp.zeros_like(start), jnp.array(False), 0
-    basis, nowhere = (
-        eye if careful else None,
-        Expansion(jnp.inf * one, zero, 0 * eye, one, one, one),
+    first = _begin(start, careful, 1e-3 / shrink, record)
+    return _conclude(lax.while_loop(unfinished, step, first), box, most)
+
+
+def _begin(start: Array, careful: bool, damping: float, record: int) -> _State:
+    """A state whose first trial is the start, which any finite value improves."""
+    eye, one = jnp.eye(len(start), dtype=start.dtype), jnp.ones((), start.dtype)
+    zero, no, count = jnp.zeros_like(start), jnp.array(False), jnp.array(0)
+    basis = eye if careful else None
+    return _State(
+        point=_Point(start, Expansion(jnp.inf * one, zero, 0 * eye, one, one, one), basis),
+        verdict=_Verdict(jnp.nan * eye, zero, jnp.inf * one, no, no, count),
+        trial=start,
+        basis=basis,
+        predicted=one,
+        scale=zero,
+        damping=damping * one,
+        growth=2 * one,
+        idle=count,
+        steps=count,
+        history=jnp.full((record, len(start) + 2), jnp.nan, start.dtype) if record else None,
     )
-    state = lax.while_loop(
-        unfinished,
-        step,
-        _State(
-            point=_Point(start, nowhere, basis),
-            verdict=_Verdict(jnp.nan * eye, zero, jnp.inf * one, no, no, jnp.array(count)),
-            trial=start,
-            basis=basis,
-            predicted=one,
-            scale=zero,
-            damping=1e-3 / shrink * one,
-            growth=2 * one,
-            idle=jnp.array(count),
-            steps=jnp.array(count),
-            history=jnp.full((record, p + 2), jnp.nan, eye.dtype) if record else None,
-        ),
-    )
-    return _conclude(state, box, most)
 
 
 def _conclude(state: _State, box: Box | None, most: Array) -> Minimum:

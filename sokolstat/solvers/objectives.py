@@ -24,7 +24,7 @@ class Squares:
 
     def expand(self, x: Array, basis_for: Callable[[Array], Array] | None) -> Expansion:
         residuals, slopes = jacobian(self.residuals, x)
-        moments = gram(jnp.vstack([slopes, residuals]))
+        moments = gram(slopes, residuals)
         gradient, curvature, squares = moments[-1, :-1], moments[:-1, :-1], moments[-1, -1]
         if basis_for is not None:
             curvature = gram(basis_for(gradient).T @ slopes)

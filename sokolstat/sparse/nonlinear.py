@@ -92,7 +92,7 @@ def _fit(model: Callable, x: Any, y: Any, start: Any, levels: dict, *options: An
     require(theta, "start", np.isfinite, "finite")
     problem = read_curve(model, x, y, theta, layout, weights, sigma)[0]
     if not is_traced(problem):
-        require_finite(problem, hint="")
+        require_finite(problem, suspects=np.arange(problem.rows), hint="")
     shares = layout.spread(penalty_weights, 1, "penalty_weights", dtype)
     require(shares, "penalty_weights", lambda w: w >= 0, "zero, positive or infinite")
     asked = levels_of(levels[given[0]], given[0], dtype) if given else None

@@ -107,8 +107,8 @@ def _better(setting: _Setting, levels: Array, down: l1.Solution) -> l1.Solution:
     """Zero can be a local minimum at any penalty, so the path is also walked up from the start."""
     fixed, penalties, down = lax.stop_gradient((setting, levels, down))
 
-    def up() -> l1.Solution:
-        x = jnp.where(jnp.isinf(fixed.penalty.weights), 0, fixed.start)
+    def up(start: Array) -> l1.Solution:
+        x = jnp.where(jnp.isinf(fixed.penalty.weights), 0, start)
         first = l1.Solution(x, *fixed.loss.value_and_grad(x), jnp.array(False), jnp.array(0))
         return jax.tree.map(lambda leaf: leaf[::-1], _walk(fixed, penalties[::-1], first))
 
@@ -121,7 +121,9 @@ def _better(setting: _Setting, levels: Array, down: l1.Solution) -> l1.Solution:
         penalty = setting.penalty.times(level)
         return found._replace(x=l1.differentiable(setting.loss, penalty, found.x))
 
-    return lax.map(best, (levels, down, when(fixed.penalty(fixed.start) > 0, up, down)))
+    return lax.map(
+        best, (levels, down, when(fixed.penalty(fixed.start) > 0, up, fixed.start, down))
+    )
 
 
 @jax.jit

@@ -40,10 +40,10 @@ class Scaler(eqx.Module):
 
 
 def test_equal_functions_share_a_program():
-    first = staged(lambda x: jax.nn.softplus(x) * X)
-    second = staged(lambda y: jax.nn.softplus(y) * (X + 1))
+    first = staged(lambda x: jax.nn.softplus(x) * X + 0.3)
+    second = staged(lambda y: jax.nn.softplus(y) * (X + 1) + 7.0)
     assert jax.tree.structure(first) == jax.tree.structure(second)
-    assert_allclose(run(second, X), np.logaddexp(X, 0) * (X + 1))
+    assert_allclose(run(second, X), np.logaddexp(X, 0) * (X + 1) + 7)
 
 
 @pytest.mark.parametrize("function", [scaled, indirect, partial(indirect)])
