@@ -18,13 +18,13 @@ from sokolstat.core.precision import as_float
 class Layout:
     """The structure and shapes of the parameters. Equal layouts are one object."""
 
-    def __init__(self, structure: Any, shapes: tuple[tuple[int, ...], ...]) -> None:
-        self.structure, self.shapes = structure, shapes
+    def __init__(self, structure: Any, shapes: tuple, keys: tuple | None) -> None:
+        self.structure, self.shapes, self.keys = structure, shapes, keys
         self.ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
         self.size: int = self.ends[-1]
 
     def __reduce__(self) -> tuple:
-        return _layout, (self.structure, self.shapes)
+        return _layout, (self.structure, self.shapes, self.keys)
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
@@ -39,7 +39,12 @@ class Layout:
         """The pytree of the last axis of `vector`; leading axes are kept."""
         pieces = zip(self.ends, self.ends[1:], self.shapes, strict=False)
         batch = vector.shape[:-1]
-        return self.structure.unflatten(vector[..., a:b].reshape(batch + s) for a, b, s in pieces)
+        leaves = (vector[..., a:b].reshape(batch + shape) for a, b, shape in pieces)
+        return self.ordered(self.structure.unflatten(leaves))
+
+    def ordered(self, tree: Any) -> Any:
+        """A dictionary in the order of the start, which JAX would have sorted."""
+        return tree if self.keys is None else {key: tree[key] for key in self.keys}
 
     def positions(self, keys: Any, option: str) -> list[int]:
         """The entries that names or positions pick. The name of an array picks all of it."""
@@ -50,7 +55,7 @@ class Layout:
                 picked = [j for j, n in enumerate(self.names) if n == key or n.startswith(inside)]
             else:
                 whole = isinstance(key, int | np.integer) and not isinstance(key, bool)
-                picked = [int(key)] if whole and 0 <= key < self.size else []
+                picked = [int(key)] if whole and self.keys is None and 0 <= key < self.size else []
             if not picked:
                 raise ValueError(f"{option} names {key!r}, but the parameters are {self.names}.")
             found += picked
@@ -65,7 +70,8 @@ class Layout:
             named = jax.tree.leaves_with_path(dict(value), lambda x: isinstance(x, list | tuple))
             for path, part in named:
                 key = getattr(path[0], "key", None)
-                key = key if isinstance(key, int) and len(path) == 1 else path_name(path, "")
+                position = isinstance(key, int) and len(path) == 1 and self.keys is None
+                key = key if position else path_name(path, "")
                 places = self.positions(key, option)
                 numbers = _fitted(_numbers(part, default, option, dtype), len(places), option)
                 vector = _put(vector, places, numbers)
@@ -73,6 +79,8 @@ class Layout:
         try:
             parts = zip(self.structure.flatten_up_to(value), self.shapes, strict=True)
         except (ValueError, TypeError):
+            if self.keys is not None and len(_numbers(value, default, option, dtype)) > 1:
+                raise ValueError(f"start is a dictionary, so give {option} by name.") from None
             parts = [(value, (self.size,))]
         return xp.concatenate(
             [_fitted(_numbers(x, default, option, dtype), math.prod(s), option) for x, s in parts]
@@ -112,18 +120,19 @@ def ravel(leaves: list) -> Any:
 
 
 @functools.cache
-def _layout(structure: Any, shapes: tuple) -> Layout:
-    return Layout(structure, shapes)
+def _layout(structure: Any, shapes: tuple, keys: tuple | None) -> Layout:
+    return Layout(structure, shapes, keys)
 
 
 def flatten(tree: Any, name: str, dtype: DTypeLike) -> tuple[Any, Layout]:
     """The parameters as a vector, and their layout. A pandas series counts as a dictionary."""
-    leaves, structure = jax.tree.flatten(tree.to_dict() if hasattr(tree, "to_dict") else tree)
+    tree = tree.to_dict() if hasattr(tree, "to_dict") else tree
+    (leaves, structure), keys = jax.tree.flatten(tree), tuple(tree) if type(tree) is dict else None
     if type(tree) is np.ndarray and tree.size and tree.dtype == dtype:  # the usual cases, quickly
-        return tree.flatten(), _layout(structure, (tree.shape,))
+        return tree.flatten(), _layout(structure, (tree.shape,), None)
     if leaves and all(type(leaf) in (float, int) for leaf in leaves):
-        return np.array(leaves, dtype), _layout(structure, ((),) * len(leaves))
+        return np.array(leaves, dtype), _layout(structure, ((),) * len(leaves), keys)
     leaves = [as_float(leaf, name, dtype) for leaf in leaves]
     if not any(leaf.size for leaf in leaves):
         raise ValueError(f"{name} must hold at least one number, got {tree!r}.")
-    return ravel(leaves), _layout(structure, tuple(leaf.shape for leaf in leaves))
+    return ravel(leaves), _layout(structure, tuple(leaf.shape for leaf in leaves), keys)

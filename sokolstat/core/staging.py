@@ -19,8 +19,8 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from sokolstat.core import fingerprint
+from sokolstat.core.limits import EXTREMES, POWERS, rewritten
 from sokolstat.core.loops import is_traced
-from sokolstat.core.powers import with_safe_powers
 
 # `adapter(function, *args)` calls the user's function. It is hashable, and does not change.
 Adapter = Callable[..., Any]
@@ -47,8 +47,16 @@ class Program:
         atoms = [x for equation in jaxpr.eqns for x in equation.invars] + list(jaxpr.outvars)
         read = {x for x in atoms if not isinstance(x, Literal)}
         self.used = tuple(x in read for x in jaxpr.invars)
-        self.jaxpr, self.results = with_safe_powers(jaxpr), source.results
+        self.jaxpr, self.results = jaxpr, source.results
         self.result = self.results.unflatten(x.aval for x in jaxpr.outvars)
+
+    @functools.cached_property
+    def quick(self) -> Jaxpr:
+        return rewritten(self.jaxpr, POWERS)
+
+    @functools.cached_property
+    def careful(self) -> Jaxpr:
+        return rewritten(self.jaxpr, EXTREMES)
 
 
 _program = functools.lru_cache(256)(Program)
@@ -78,17 +86,18 @@ class Staged:
     def tree_unflatten(cls, origin: _Origin, children: tuple) -> "Staged":
         return cls(origin, *children)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, quick: bool = False) -> Any:
+        """The value. A `quick` one may have NaN derivatives at a zero or an infinity."""
         program = self.origin.program
         *constants, numbers = self.constants
         types: Any = [x.aval for x in program.jaxpr.invars[len(constants) :]]
         constants += [numbers[k].astype(types[k].dtype) for k in range(len(numbers))]
-        run = jaxpr_as_fun(ClosedJaxpr(program.jaxpr, []))
+        run = jaxpr_as_fun(ClosedJaxpr(program.quick if quick else program.careful, []))
         return program.results.unflatten(run(*constants, *jax.tree.leaves((self.arrays, args))))
 
     def __reduce__(self) -> tuple:
-        self._require_unchanged()
         origin = self.origin
+        self._constants_now()
         parts = origin.function, origin.adapter, origin.signature, self.arrays, self.constants
         return _restore, parts
 
@@ -103,34 +112,52 @@ class Staged:
         """The shapes and types of what it returns."""
         return self.origin.program.result
 
-    @property
-    def function(self) -> Any:
-        """The user's function, which must still compute what it did when it was staged."""
-        self._require_unchanged()
-        function = self.origin.function
-        return function if self.arrays is None else eqx.combine(self.arrays, function)
-
     def restaged(self, *args: Any) -> "Staged":
-        """The same function, for arguments of other shapes."""
-        return stage(self.function, self.origin.adapter, *args)
+        """The same function, with the constants that it had, for arguments of other shapes."""
+        origin, now = self.origin, self._constants_now()
+        whole = (
+            origin.function if self.arrays is None else eqx.combine(self.arrays, origin.function)
+        )
+        staged = stage(whole, origin.adapter, *args)
+        if list(map(np.shape, staged.constants)) == list(map(np.shape, now)):
+            staged.constants = list(map(_carried, self.constants, now, staged.constants))
+        elif is_traced(self.constants) or not all(map(np.array_equal, now, self.constants)):
+            raise ValueError(_CHANGED)
+        return staged
 
-    def _require_unchanged(self) -> None:
+    def _constants_now(self) -> list:
         origin = self.origin
         try:
             program, constants = _lookup(origin.function, origin.adapter, origin.signature)
         except jax.errors.UnexpectedTracerError:
-            program, constants = None, []
-        if program is not origin.program or not all(map(_same, constants, self.constants)):
-            raise ValueError(
-                "The model has changed since the fit, or closes over a value of a finished JAX "
-                "transformation. Fit it again, or keep what it reads in an equinox.Module."
-            )
+            raise ValueError(_CHANGED) from None
+        if program is not origin.program:
+            raise ValueError(_CHANGED)
+        return constants
 
 
-def _same(now: Any, then: Any) -> bool:
-    if is_traced(now) or is_traced(then):
-        return is_traced(then)
-    return np.array_equal(now, then, equal_nan=True)
+_CHANGED = (
+    "The model has changed since the fit, or closes over a value of a finished JAX "
+    "transformation. Fit it again, or keep what it reads in an equinox.Module."
+)
+
+
+def _carried(then: Any, now: Any, reshaped: Any) -> Any:
+    """A constant as it was, unless it depends on the shapes, as the divisor of a mean does."""
+    if is_traced(now):
+        if not is_traced(then):
+            raise ValueError(_CHANGED)
+        return then
+    if (
+        not np.issubdtype(now.dtype, np.floating)
+        or not (moved := np.asarray(now) != reshaped).any()
+    ):
+        return then
+    if is_traced(then):
+        return jnp.where(moved, jnp.where(then == now, reshaped, jnp.nan), then)
+    if (moved & (np.asarray(then) != now) & ~np.isnan(now)).any():
+        raise ValueError(_CHANGED)
+    return np.where(moved, reshaped, then)
 
 
 def _restore(function: Any, adapter: Adapter, signature: tuple, *children: Any) -> Staged:

@@ -37,6 +37,8 @@ def box_of(layout: Layout, start: Any, bounds: Any, fixed: Any) -> Box | None:
         return None
     if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
         raise ValueError("bounds must be a pair (lower, upper), each shaped like start.")
+    if type(bounds) is list and all(type(side) is tuple and len(side) == 2 for side in bounds):
+        raise ValueError("bounds is the tuple (lower, upper), not a pair for each parameter.")
     lower, upper = (
         layout.spread(side, default, "bounds", start.dtype)
         for side, default in zip(bounds or (None, None), (-np.inf, np.inf), strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from sokolstat.core.options import require_choice
-from sokolstat.core.staging import Staged
+from sokolstat.core.staging import Staged, call
 from sokolstat.estimation import data, questions
 from sokolstat.estimation.estimate import Estimate
 from sokolstat.estimation.response import read_weights
@@ -49,7 +49,7 @@ class CurveFit(Estimate):
             return problem.model, problem.x
         x = data.like(reader.read(x, "x"), problem.x, problem.model.used[1], "x")
         model = problem.model.restaged(self.outcome.theta, x)
-        reader.require_numbers(x, model.used[1])
+        data.require_indices(model, call, model, self.outcome.theta, x)
         return model, x
 
     def predict(self, x: Any = None) -> Array:

@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,25 +15,9 @@ from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
 from sokolstat.core.parameters import Layout
 from sokolstat.core.staging import Staged, stage
+from sokolstat.estimation.columns import MOST_LABELS, Record, Text
 
 LARGE = 20_000  # entries from which an array is worth moving to the device once and for all
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class Record(dict):
-    """A frame's columns in their order, by key or as attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"There is no column {name!r}; the columns are {list(self)}.")
-        return self[name]
-
-    def tree_flatten_with_keys(self) -> tuple:
-        return [(jax.tree_util.DictKey(key), x) for key, x in self.items()], tuple(self)
-
-    @classmethod
-    def tree_unflatten(cls, keys: tuple, columns: Any) -> "Record":
-        return cls(zip(keys, columns, strict=True))
 
 
 def _is_record(node: Any) -> bool:
@@ -50,11 +35,11 @@ def _is_column(node: Any) -> bool:
 
 
 class Reader:
-    """Copies data into arrays. Text and dates become codes, and may not be computed with."""
+    """Copies data into arrays."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
-        self.labels: dict[int, str] = {}  # the complaint for each array of codes, by identity
+        self.titles: dict[str, str] = {}  # the names of pandas or polars series
         self.index: tuple[frames.Columns, str] | None = None
 
     def read(self, data: Any, name: str) -> Any:
@@ -74,7 +59,9 @@ class Reader:
             if table is None:
                 return self._array(node, label)
             if len(getattr(node, "shape", ())) == 1 and not isinstance(node, np.ndarray):
-                return self._array(next(iter(table.values())), label)
+                [(title, column)] = table.items()
+                self.titles[label] = str(title)
+                return self._array(column, label)
             return Record({key: self._array(x, f"{label}[{key!r}]") for key, x in table.items()})
 
         return jax.tree.map_with_path(
@@ -84,24 +71,23 @@ class Reader:
     def _array(self, values: Any, name: str) -> Any:
         if not isinstance(values, Array):
             values = self._numbers(values, name)
+            if isinstance(values, Text):
+                return values
         if values.dtype.kind == "c":
             raise ValueError(f"{name} must hold real numbers, got {values.dtype}.")
-        if values.dtype.kind == "b" or id(values) in self.labels:
-            return values if isinstance(values, Array) else self._own(values)
-        wanted = jax.dtypes.canonicalize_dtype(int) if values.dtype.kind in "iu" else self.dtype
+        wanted = values.dtype if values.dtype.kind == "b" else self.dtype
+        if values.dtype.kind in "iu":
+            whole = jax.dtypes.canonicalize_dtype(int)
+            fits = isinstance(values, Array) or values.max(initial=0) <= np.iinfo(whole).max
+            wanted = whole if fits else wanted
         if isinstance(values, Array):
             return values if values.dtype == wanted else values.astype(wanted)
-        if values.dtype.kind in "iu" and values.size and values.max() > np.iinfo(wanted).max:
-            wanted = self.dtype
-        return self._own(values.astype(wanted, copy=False))
+        # A fit keeps its data, which the caller may go on to change.
+        if values.size < LARGE:
+            return values.astype(wanted)
+        return jax.device_put(values.astype(wanted, copy=False), may_alias=False)
 
-    def _own(self, values: np.ndarray) -> Any:
-        """A fit keeps its data, which the caller may go on to change."""
-        if id(values) in self.labels:
-            return values
-        return values.copy() if values.size < LARGE else jax.device_put(values, may_alias=False)
-
-    def _numbers(self, values: Any, name: str) -> np.ndarray:
+    def _numbers(self, values: Any, name: str) -> np.ndarray | Text:
         if np.ma.isMA(values):
             return np.ma.filled(values.astype(float), np.nan)
         try:
@@ -114,22 +100,22 @@ class Reader:
         try:
             return frames.numbers(column, name).reshape(array.shape)
         except ValueError as error:
-            codes = frames.label_codes(column).reshape(array.shape).astype(self.dtype)
-            self.labels[id(codes)] = str(error)
-            return codes
+            codes = frames.label_codes(column)
+            first = np.unique(codes, return_index=True)[1]
+            labels = tuple(column[first].tolist()) if len(first) <= MOST_LABELS else None
+            return Text(codes.reshape(array.shape).astype(self.dtype), labels, str(error))
 
     def numbers(self, data: Any, name: str) -> Any:
         """`data` as floats."""
         tree = self.read(data, name)
-        if self.labels:
-            self.require_numbers(tree, jax.tree.map(lambda _: True, tree))
+        for leaf in () if type(tree) is np.ndarray else jax.tree.leaves(tree, _is_text):
+            if isinstance(leaf, Text):
+                leaf.refuse()
         return as_floats(tree, self.dtype)
 
-    def require_numbers(self, tree: Any, used: Any) -> None:
-        if self.labels:
-            for leaf, read in zip(jax.tree.leaves(tree), jax.tree.leaves(used), strict=True):
-                if read and id(leaf) in self.labels:
-                    raise ValueError(self.labels[id(leaf)])
+
+def _is_text(node: Any) -> bool:
+    return isinstance(node, Text)
 
 
 def as_floats(tree: Any, dtype: Any) -> Any:
@@ -181,7 +167,29 @@ def stage_on(function: Any, layout: Layout, finish: Callable, theta: Any, data: 
             return stage(function, Caller(layout, finish, promote, stack), theta, data)
         except (TypeError, IndexError, KeyError, AttributeError) as error:
             errors.append(error)
+        except ValueError as error:
+            if "__jax_array__" not in str(error):
+                raise
+            complaints = [x.complaint for x in jax.tree.leaves(data, _is_text) if _is_text(x)]
+            raise ValueError(f"Labels are used as numbers. {' '.join(complaints)}") from error
+    if "positional argument" in str(errors[0]):
+        raise ValueError("The function takes two arguments: (params, data).") from errors[0]
     raise errors[0]
+
+
+def require_indices(staged: Staged, evaluate: Callable, *args: Any) -> None:
+    """Refuse data that index outside an array, which JAX would silently clamp."""
+    if not staged.origin.adapter.promote and not is_traced(args):
+        error = _index_error(evaluate, *args)
+        if not is_traced(error) and (message := error.get()):
+            raise ValueError(f"The data hold an index that is out of range: {message}")
+
+
+@partial(jax.jit, static_argnums=0)
+def _index_error(evaluate: Callable, *args: Any) -> Any:
+    from jax.experimental import checkify
+
+    return checkify.checkify(evaluate, errors=checkify.index_checks)(*args)[0]
 
 
 def like(new: Any, old: Any, used: Any, name: str) -> Any:
@@ -216,7 +224,7 @@ def named_leaves(tree: Any, used: Any, name: str) -> dict[Hashable, Any]:
     flags = jax.tree.leaves(used) if used is not True else None
     leaves = jax.tree.leaves_with_path(tree)
     return {
-        f"{name}{jax.tree_util.keystr(path)}": leaf
+        f"{name}{jax.tree_util.keystr(path)}".removesuffix(".codes"): leaf
         for i, (path, leaf) in enumerate(leaves)
         if flags is None or flags[i]
     }

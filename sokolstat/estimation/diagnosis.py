@@ -63,7 +63,8 @@ def explain(task: Task, outcome: Outcome, layout: Layout, kept: Any) -> str | No
             return f"No convergence in {steps} steps. Raise max_steps, or {_RESTART}."
         return (
             f"The solver stalled after {steps} steps, short of a minimum. The function may have a "
-            f"kink there, or the minimum may lie at infinity; {_RESTART}."
+            f"kink there, or the minimum may lie at infinity. The error's result holds the best "
+            f"point. Hold a knot there with fixed=, or {_RESTART}."
         )
     return None
 
@@ -81,7 +82,10 @@ def _bad_start(task: Task, names: np.ndarray, kept: Any) -> str:
     if not len(rows):
         return "The sums over the rows, or the second derivatives, are not finite at the start."
     rows = rows if kept is None else np.asarray(kept)[rows]
-    return f"{culprit} not finite at {_place('the start,', rows)}. Choose another start."
+    return (
+        f"{culprit} not finite at {_place('the start,', rows)}. Choose another start, unless such "
+        "data are impossible under the model."
+    )
 
 
 @jax.jit
@@ -113,10 +117,8 @@ def _unidentified(task: Task, outcome: Outcome, names: np.ndarray) -> str:
         spread = np.nan_to_num(np.linalg.norm(outcome.frame.basis, axis=1), nan=np.inf)
         involved = (spread > 1e3 * (np.abs(theta) + np.abs(task.start)))[free]
     culprits = listed(names[free][involved] if involved.any() else names[free])
-    smooth = (
-        "" if problem.kind == "nls" else " A loss without curvature, as for quantiles, does this."
-    )
+    hint = " A loss with the wrong sign, or no curvature as for quantiles, also ends so."
     return (
         f"Not identified: {culprits}. Where the solver stopped they have no effect, trade off "
-        f"exactly or run away to infinity. Fix or remove a redundant one, or {_RESTART}.{smooth}"
-    )
+        f"exactly or run away to infinity. Fix or remove a redundant one, or {_RESTART}."
+    ) + hint * (problem.kind != "nls")

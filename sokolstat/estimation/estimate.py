@@ -63,12 +63,12 @@ class Estimate(Fit):
     @property
     def params(self) -> Any:
         """The estimates, in the structure of `start`."""
-        return self.outcome.params
+        return self.layout.ordered(self.outcome.params)
 
     @property
     def se(self) -> Any:
         """Their standard errors: zero where fixed, and NaN at a bound."""
-        return self.outcome.se
+        return self.layout.ordered(self.outcome.se)
 
     @property
     def cov(self) -> Array:
@@ -116,7 +116,10 @@ class Estimate(Fit):
 
     @property
     def bic(self) -> Array:
-        return jnp.log(self.outcome.totals.observations) * self._dimension - 2 * self.loglik
+        problem, size = self.task.problem, self.outcome.totals.observations
+        if problem.kind == "mle" and problem.weights is not None:
+            size = problem.weights.sum(axis=-1)
+        return jnp.log(size) * self._dimension - 2 * self.loglik
 
     @property
     def tic(self) -> Array:
@@ -206,7 +209,8 @@ class Estimate(Fit):
         if method == "profile":
             self._require_objective("profile")
         question = questions.wald_limits if method == "wald" else questions.profile_limits
-        return self._ask(question, level, settings=(self.layout,))
+        lower, upper = self._ask(question, level, settings=(self.layout,))
+        return self.layout.ordered(lower), self.layout.ordered(upper)
 
     def bootstrap(self, key: Array, replicates: int = 1000) -> Any:
         """Estimates from resampled rows, clusters or blocks, on a leading axis; NaN if failed."""
@@ -248,6 +252,7 @@ class Estimate(Fit):
                 null if isinstance(null, Mapping) else 0, 0, "null", self.cov.dtype
             )
             null, size = (index, values[index]), len(index)
+            recipes.require_testable(self.task.box, *null, self.names)
         if not size:
             raise ValueError("null must hold at least one constraint.")
         answer = self._ask(questions.test, null, settings=(method,), why=_UNTESTABLE)

@@ -17,7 +17,7 @@ from sokolstat.estimation.covariance import Covariance, covariance, default_reci
 from sokolstat.estimation.least_squares import LeastSquares
 from sokolstat.estimation.problem import Frame, Problem
 from sokolstat.solvers import implicit
-from sokolstat.solvers.damped import Box, Limits, Minimum
+from sokolstat.solvers.damped import Box, Limits, Minimum, inward
 
 
 class Task(NamedTuple):
@@ -60,7 +60,7 @@ def solve(
     """A quick run, and a careful one from the same start if that fails."""
     quick = problem.minimise(start, box, limits, careful=False, record=record)
     again = partial(problem.minimise, box=box, limits=limits, careful=True, record=record)
-    return when((quick.status != 0) & (quick.status != Status.BAD_START), again, start, quick)
+    return when((quick.status != 0) & problem.valid(), again, inward(box, start), quick)
 
 
 def _equations(move: Array, args: tuple[Problem, Array, Frame]) -> Array:
@@ -181,7 +181,7 @@ class Plan:
         return _run(self, None, task, begun)
 
 
-_WORTH_CARE = Status.NOT_CONVERGED, Status.NOT_IDENTIFIED, Status.NO_ROOT
+_WORTH_CARE = Status.NOT_CONVERGED, Status.NOT_IDENTIFIED, Status.NO_ROOT, Status.BAD_START
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -192,5 +192,7 @@ def _run(plan: Plan, careful: bool | None, task: Task, begun: tuple | None) -> O
         width = task.problem.rows * len(start)
         minimum = in_chunks(partial(solve, record=plan.record), width)(*args)
     else:
-        minimum = args[0].minimise(*args[1:], careful=careful, record=plan.record)
+        problem, start, box, limits = args
+        start = inward(box, start) if careful else start
+        minimum = problem.minimise(start, box, limits, careful=careful, record=plan.record)
     return _finish(plan.layout, task, minimum, started)

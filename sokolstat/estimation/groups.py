@@ -188,7 +188,7 @@ def _fit_padded(task: Task, plan: Plan, members: list[np.ndarray], lengths: np.n
 def _padding_is_inert(task: Task, each: _Each, members: list, lengths: np.ndarray) -> bool:
     """Whether the model ignored the repeated rows; one that uses `x.mean()` does not."""
     sizes = np.array([len(rows) for rows in members])
-    padded = (sizes < lengths) & (sizes > len(task.start))
+    padded = sizes < lengths
     fitted = np.flatnonzero(padded & (np.asarray(each.status) == 0))
     for group in fitted[np.unique(sizes[fitted], return_index=True)[1][:3]]:
         rows, theta = members[group], np.asarray(each.theta)[group]
@@ -201,7 +201,7 @@ def _padding_is_inert(task: Task, each: _Each, members: list, lengths: np.ndarra
             > 1e3 * np.finfo(exact.dtype).eps * np.abs(exact).max()
         ):
             return False
-    return len(fitted) > 0 or not padded.any()
+    return len(fitted) > 0 or not (padded & (sizes > len(task.start))).any()
 
 
 @jax.jit

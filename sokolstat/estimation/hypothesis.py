@@ -24,6 +24,11 @@ def _chi2(gap: Array, slopes: Array, inner: Array) -> tuple[Array, Array]:
     return ((root.T @ gap) ** 2).sum(), first_failure((regular, Status.NOT_IDENTIFIED))
 
 
+def is_pivotal(task: Task, recipe: Recipe) -> bool:
+    """Whether the covariance is in proportion to the objective's inverse curvature."""
+    return recipe.form.kind == "classical" and getattr(task.problem, "ridge", None) is None
+
+
 def wald(outcome: Outcome, constraints: Staged | tuple[Array, Array], method: str) -> Verdict:
     basis, found = outcome.frame.basis, outcome.covariance
     if isinstance(constraints, Staged):
@@ -65,7 +70,7 @@ def ratio(
     theta, status = _restricted(task, outcome, null, problem)
     statistic = 2 * (problem.value(theta) - outcome.totals.value) / found.dispersion
     status = first_failure(status, (statistic > -1e-4, Status.LOWER_MINIMUM))
-    if recipe.form.kind == "classical":
+    if is_pivotal(task, recipe):
         p_value = f_tail(statistic / count, count, found.df)
         return (statistic / count if method == "f" else statistic, p_value), status
     slopes = outcome.frame.basis[null[0]]

@@ -1,6 +1,7 @@
 """A curve with its data, weights, loss and ridge term."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -180,7 +181,8 @@ class LeastSquares(NamedTuple):
         self, start: Array, box: Box | None, limits: Limits, *, careful: bool, record: int = 0
     ) -> Minimum:
         def solve(problem: LeastSquares, start: Array) -> Minimum:
-            objective = problem.objective(len(start))
+            model: Any = partial(self.model, quick=not careful)
+            objective = problem._replace(model=model).objective(len(start))
             return minimise(objective, start, box, limits, careful=careful, record=record)
 
         if self.noise.loss == "squares" or self.scale is not None:

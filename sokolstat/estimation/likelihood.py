@@ -139,6 +139,7 @@ class _Term:
 
     kind: str
     parameters: int
+    keys: tuple | None  # by which equations must be paired with parameters
 
     def __call__(self, value: Any) -> Array:
         parts = [jnp.ravel(leaf) for leaf in jax.tree.leaves(value)]
@@ -146,6 +147,9 @@ class _Term:
         if self.kind == "z_estimate":
             if size != self.parameters:
                 raise ValueError(f"There are {size} equations for {self.parameters} parameters.")
+            named = isinstance(value, dict) and set(value) == set(self.keys or ())
+            if self.keys is not None and not named:
+                raise ValueError(f"With fixed=, return the equations by name: {self.keys}.")
             return jnp.concatenate(parts)
         if size != 1:
             raise ValueError(
@@ -175,14 +179,15 @@ def _fit(
         raise ValueError(
             f"Every array in data must have the same rows, but the shapes are {shapes}."
         )
-    staged = reading.stage_on(
-        function, layout, _Term(kind, layout.size), theta, reading.one_row(data)
-    )
-    reader.require_numbers(data, staged.used[1])
+    term = _Term(kind, layout.size, None if fixed is None else layout.keys)
+    staged = reading.stage_on(function, layout, term, theta, reading.one_row(data))
+    if not any(jax.tree.leaves(staged.used[1])):
+        raise ValueError("The function ignores its second argument. Write it for that one row.")
     [rows] = lengths
     if (weights := read_weights(reader, weights, None, rows)) is not None and not weights.ndim:
         weights = jnp.broadcast_to(weights, rows)
     problem, kept = calling.complete(Rowwise(staged, data, weights, Kind(kind)), missing)
+    reading.require_indices(staged, Rowwise.terms, problem, theta)
 
     box, settings = (
         calling.box_of(layout, theta, bounds, fixed),

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sokolstat.core.status import Status, first_failure
+from sokolstat.estimation.covariance import Recipe, covariance
 from sokolstat.estimation.fitting import Outcome, Task, anchored
+from sokolstat.estimation.problem import Frame
 from sokolstat.solvers import implicit
 from sokolstat.solvers.damped import Box, Minimum
 
@@ -25,15 +27,18 @@ def pinned(box: Box, index: Any, values: Array) -> Box:
     return Box(*(jnp.asarray(bound).at[index].set(values) for bound in box))
 
 
-def _units(outcome: Outcome) -> Array:
+def _units(task: Task, outcome: Outcome, recipe: Recipe) -> Array:
     """For each parameter, the rise in twice the objective that is one squared standard error.
 
     With a sandwich this rescales the profile, so that it holds under a wrong model too.
     """
-    basis, found = outcome.frame.basis, outcome.covariance
-    naive = (basis @ found.naive * basis).sum(axis=1)
-    ratio = jnp.diag(outcome.cov) / jnp.where(naive > 0, naive, 1)
-    return jnp.where(naive > 0, ratio, found.dispersion)
+    (basis, left), found = outcome.frame, outcome.covariance
+    if task.box is not None and recipe.form.kind != "classical":
+        held = ~basis.any(axis=0) & (task.box.lower < task.box.upper)
+        freed = Frame(basis + jnp.diag(held), left + jnp.diag(held))
+        basis, found = freed.basis, covariance(task.problem, outcome.theta, freed, recipe)
+    naive, variance = ((basis @ x * basis).sum(axis=1) for x in (found.naive, found.inner))
+    return jnp.where(naive != 0, variance / jnp.where(naive != 0, naive, 1), found.dispersion)
 
 
 class _Walk(NamedTuple):
@@ -48,9 +53,9 @@ class _Walk(NamedTuple):
     refits: Array
 
 
-def _walk(task: Task, outcome: Outcome, j: Array, side: Array, cutoff: Array) -> _Walk:
+def _walk(task: Task, outcome: Outcome, j: Array, unit: Array, side: Array, cutoff: Array) -> _Walk:
     theta, box, best = outcome.theta, full_box(task), outcome.totals.value
-    problem, unit = task.problem.settled(theta), _units(outcome)[j]
+    problem = task.problem.settled(theta)
     eps, variance = jnp.finfo(theta.dtype).eps, outcome.cov[j, j]
     bound = jnp.where(side > 0, box.upper[j], box.lower[j])
     room = jnp.abs(bound - theta[j])
@@ -118,14 +123,14 @@ def _conditions(move: Array, args: tuple) -> Array:
     return (root.T @ problem.gradient(theta)).at[j].set((problem.value(theta) - level) / unit)
 
 
-def ends(task: Task, outcome: Outcome, cutoff: Array, chosen: Array) -> tuple[Array, Array]:
-    """The lower and upper ends for the `chosen` parameters, and a status."""
+def ends(task: Task, outcome: Outcome, recipe: Recipe, cutoff: Array) -> tuple[Array, Array]:
+    """Each parameter's lower and upper end, and a status."""
     theta, box = outcome.theta, full_box(task)
-    problem, units = task.problem.settled(theta), _units(outcome)
+    problem, units = task.problem.settled(theta), _units(task, outcome, recipe)
 
     def end(item: tuple[Array, Array]) -> tuple[Array, Array]:
         j, side = item
-        walk = _walk(*lax.stop_gradient((task, outcome)), j, side, cutoff)
+        walk = _walk(*lax.stop_gradient((task, outcome, j, units[j])), side, cutoff)
         smooth = walk.crossed & (walk.last.status == 0)
         x, root = (jnp.where(smooth, a, b) for a, b in ((walk.last.x, theta), (walk.last.root, 0)))
         x = lax.stop_gradient(x)
@@ -137,8 +142,8 @@ def ends(task: Task, outcome: Outcome, cutoff: Array, chosen: Array) -> tuple[Ar
         bound = jnp.where(side > 0, box.upper[j], box.lower[j])
         return jnp.where(walk.end == bound, bound, walk.end + heading[j] * move[j]), walk.lowest
 
-    sides = jnp.repeat(jnp.array([-1, 1], theta.dtype), len(chosen))
-    found, lowest = lax.map(end, (jnp.tile(chosen, 2), sides))
+    sides = jnp.repeat(jnp.array([-1, 1], theta.dtype), len(theta))
+    found, lowest = lax.map(end, (jnp.tile(jnp.arange(len(theta)), 2), sides))
     slack = 1e-4 * units.max() + jnp.finfo(theta.dtype).eps ** 0.7 * jnp.abs(outcome.totals.value)
     status = first_failure(
         (lowest >= outcome.totals.value - slack, Status.LOWER_MINIMUM),

@@ -72,25 +72,27 @@ def wald_limits(fitted: Fitted, level: Array, layout: Layout) -> tuple:
 
 
 def profile_limits(fitted: Fitted, level: Array, layout: Layout) -> tuple:
-    task, outcome, _ = fitted
-    tau = cutoff(level, outcome.covariance.df)
-    ends, status = profile.ends(task, outcome, tau, jnp.arange(layout.size))
+    ends, status = profile.ends(*fitted, cutoff(level, fitted.outcome.covariance.df))
     return tuple(map(layout.unflatten, ends)), status
 
 
 def delta(
     fitted: Fitted, function: Staged, data: tuple, level: Array, noise: Any, simultaneous: bool
 ) -> tuple:
-    """A function's value, standard error and limits. `noise` adds variance, in dispersions."""
+    """A function's value, standard error and limits. `noise` is a new row's inverse weight."""
     outcome, found = fitted.outcome, fitted.outcome.covariance
     value, slopes = jacobian(
         lambda theta: function(theta, *data), outcome.theta, outcome.frame.basis
     )
     factor = cutoff(level, found.df, found.parameters if simultaneous else 1)
 
+    if noise is not None:
+        scale = fitted.task.problem.settled(outcome.theta).scale
+        noise *= found.dispersion if scale is None else scale**2
+
     def error(slopes: Array) -> Array:
         variance = (slopes * jnp.tensordot(found.inner, slopes, 1)).sum(axis=0)
-        return root_of(variance if noise is None else variance + noise * found.dispersion)
+        return root_of(variance if noise is None else variance + noise)
 
     se = jax.tree.map(error, slopes)
     limits = (jax.tree.map(lambda x, s, k=k: x + k * factor * s, value, se) for k in (-1, 1))
@@ -112,7 +114,7 @@ def scale(fitted: Fitted) -> tuple:
 
 def test(fitted: Fitted, null: Any, method: str) -> tuple:
     task, outcome, recipe = fitted
-    if method == "wald" or (method == "f" and recipe.form.kind != "classical"):
+    if method == "wald" or (method == "f" and not hypothesis.is_pivotal(task, recipe)):
         return hypothesis.wald(outcome, null, method)
     if method == "score":
         return hypothesis.score(task, outcome, recipe, null)

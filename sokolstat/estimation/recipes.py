@@ -14,6 +14,7 @@ from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, require_choice
 from sokolstat.core.staging import stage
 from sokolstat.estimation import data
+from sokolstat.estimation.columns import Text
 from sokolstat.estimation.covariance import KINDS, Form, Recipe
 from sokolstat.estimation.fitting import Task
 
@@ -46,7 +47,7 @@ def label_columns(spec: Any, table: Any, name: str, rows: int) -> dict:
     if isinstance(spec, str):
         if not isinstance(table, Mapping) or spec not in table:
             raise ValueError(f"{name}={spec!r} names no column of the data.")
-        return {spec: table[spec]}
+        return {spec: table[spec].codes if isinstance(table[spec], Text) else table[spec]}
     if isinstance(spec, list | tuple) and len(spec) != rows and len(spec) < 8:
         parts = [label_columns(part, table, f"{name}[{i}]", rows) for i, part in enumerate(spec)]
         return {key: column for part in parts for key, column in part.items()}
@@ -100,6 +101,14 @@ def _information(problem: Any, function: Callable) -> Any:
     return stage(function, caller, theta, data.one_row(problem.data))
 
 
+def require_testable(box: Any, index: np.ndarray, values: Any, names: tuple) -> None:
+    if box is None or is_traced(box, values):
+        return
+    lower, upper = (np.asarray(bound)[index] for bound in box)
+    if len(bad := index[(lower == upper) | (values < lower) | (values > upper)]):
+        raise ValueError(f"{names[bad[0]]} is fixed, or its null value is outside the bounds.")
+
+
 def nesting(larger: Task, smaller: Task) -> int:
     """How many more free parameters the first of two fits to the same data has."""
 
@@ -110,7 +119,12 @@ def nesting(larger: Task, smaller: Task) -> int:
     alike = (ours.kind, ours.rows) == (theirs.kind, theirs.rows)
     if alike and not is_traced(ours, theirs):
         alike = np.array_equal(ours.weights, theirs.weights)
-        alike &= ours.kind != "nls" or np.array_equal(ours.y, theirs.y)
+        arrays = ours.arrays(), theirs.arrays()
+        # The design of the smaller model may differ, but some column is the response of both.
+        keys = {"y"} if ours.kind == "nls" else arrays[0].keys() & arrays[1].keys() - {"weights"}
+        pairs = [(arrays[0][key], arrays[1][key]) for key in keys]
+        same = [np.array_equal(a, b) for a, b in pairs if a.shape == b.shape]
+        alike &= any(same) or not same
     if not alike:
         raise ValueError("compare needs two fits of one kind to the same response and weights.")
     if free(larger) <= free(smaller):

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from sokolstat.core.options import positive, require_choice
 from sokolstat.core.parameters import Layout, flatten
 from sokolstat.core.precision import require, working_dtype
+from sokolstat.core.staging import call
 from sokolstat.estimation import calling, data
 from sokolstat.estimation import groups as grouping
 from sokolstat.estimation.curve_fit import CurveFit
@@ -83,6 +84,8 @@ def nls(
     dtype = working_dtype(dtype)
     require_choice(loss, "loss", LOSSES)
     guessed = start is None and isinstance(model, Curve)
+    if isinstance(model, Curve) and not (guessed or hasattr(start, "keys")):
+        raise ValueError(f"This curve's start is a dictionary of {list(model.blank())}, or None.")
     theta, layout = flatten(model.blank() if guessed else _completed(start, linear), "start", dtype)
     problem, reader = read_curve(model, x, y, theta, layout, weights, sigma)
     if loss != "squares" or scale is not None or ridge is not None:
@@ -109,8 +112,7 @@ def read_curve(
     if not len(y):
         raise ValueError("y has no rows.")
     staged = data.stage_on(model, layout, response, theta, x)
-    if reader.labels:
-        reader.require_numbers(x, staged.used[1])
+    data.require_indices(staged, call, staged, theta, x)
     if staged.result.shape not in (y.shape, ()):
         raise ValueError(
             f"The model returns shape {staged.result.shape}, but y has shape {y.shape}. "

@@ -1,7 +1,7 @@
 """A curve's response and weights as arrays, and the model's output in the response's shape."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ class Response:
 
     names: tuple | None  # of several responses
     trailing: tuple[int, ...]
+    titles: dict = field(compare=False)  # of x and y, for pictures
 
     def __call__(self, mean: Any) -> Array:
         if isinstance(mean, Mapping):
@@ -49,7 +50,7 @@ def read_response(reader: Reader, y: Any) -> tuple[Any, Response]:
     if not y.ndim:
         raise ValueError("y must have rows, but is one number.")
     y = y[:, 0] if y.shape[1:] == (1,) else y
-    return y, Response(names, y.shape[1:])
+    return y, Response(names, y.shape[1:], reader.titles)
 
 
 def read_weights(

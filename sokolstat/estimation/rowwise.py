@@ -67,15 +67,18 @@ class Rowwise(NamedTuple):
     def settled(self, theta: Array) -> "Rowwise":
         return self
 
-    def _term(self, theta: Array, row: tuple) -> Array:
-        term, weight = self.function(theta, row[0]), row[1]
-        return term if weight is None else jnp.where(weight > 0, weight * term, 0)
+    def _term(self, theta: Array, row: tuple, quick: bool = False) -> Array:
+        if (weight := row[1]) is None:
+            return self.function(theta, row[0], quick=quick)
+        # A row without weight may be one at which the function fails.
+        theta = jnp.where(weight > 0, theta, lax.stop_gradient(theta))
+        return weight * jnp.where(weight > 0, self.function(theta, row[0], quick=quick), 0)
 
     def _score(self, theta: Array, row: tuple) -> Array:
         return (self._term if self.kind == "z_estimate" else jax.grad(self._term))(theta, row)
 
-    def terms(self, theta: Array) -> Array:
-        return jax.vmap(self._term, (None, 0))(theta, self._table)
+    def terms(self, theta: Array, quick: bool = False) -> Array:
+        return jax.vmap(lambda row: self._term(theta, row, quick))(self._table)
 
     def value(self, theta: Array) -> Array:
         return self.terms(theta).sum()
@@ -98,7 +101,7 @@ class Rowwise(NamedTuple):
         if self.kind != "z_estimate":
             count = self.observed().sum(dtype=start.dtype)
             objective = Losses(
-                lambda theta, table: self._on(table).terms(theta),
+                lambda theta, table: self._on(table).terms(theta, not careful),
                 self._table,
                 jnp.ones_like if self.kind == "mle" else lambda size: size / count,
             )

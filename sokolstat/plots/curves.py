@@ -22,7 +22,16 @@ def path(path: Path, canvas: Canvas) -> Any:
 def l1_path(path: L1Fit, canvas: Canvas) -> Any:
     if not path.is_path:
         raise ValueError("One l1 fit has no picture; draw a path from l1_nls_path.")
-    return _path(path, np.asarray(path.coefs), "parameter", canvas)
+    figure = _path(path, np.asarray(path.coefs), "parameter", canvas)
+    if len(path.names) <= 10:
+        order = np.argsort(-np.abs(np.asarray(path.coefs)).sum(axis=0))
+        lines = figure.axes[0].lines[: len(order)]
+        for line, j in zip(lines, order, strict=True):
+            line.set_color(f"C{j}")
+        legend = figure.axes[0].legend(lines, list(labels(path.names)[order]), frameon=False)
+        for text in legend.texts:
+            text.set(**PLAIN)
+    return figure
 
 
 def _path(path: Path | L1Fit, entries: np.ndarray, what: str, canvas: Canvas) -> Any:

@@ -15,13 +15,22 @@ PROFILE_LEVELS = (0.5, 0.8, 0.9, 0.95, 0.99)
 MOST_PREDICTORS = 10
 
 
+def _title(problem: Any, name: str) -> str:
+    return problem.model.origin.adapter.finish.titles.get(name, name)
+
+
+def _spans_decades(x: Any) -> bool:
+    """Whether a linear axis would crowd most of the rows together, as with serial dilutions."""
+    return bool(x.min() > 0 and x.max() > 30 * np.median(x))
+
+
 def _predictors(problem: Any) -> dict[str, np.ndarray]:
     """The columns that the model reads."""
     found = {}
     for name, leaf in named_leaves(problem.x, problem.model.used[1], "x").items():
         if has_rows(leaf, problem.rows):
             columns = np.asarray(leaf, float).reshape(problem.rows, -1).T
-            label = str(name).removeprefix("x['").removesuffix("']")
+            label = _title(problem, str(name)).removeprefix("x['").removesuffix("']")
             found |= {label + f"[:, {j}]" * (len(columns) > 1): x for j, x in enumerate(columns)}
     return found
 
@@ -34,7 +43,8 @@ def _dots(axes: Any, x: Any, y: Any) -> None:
 def _along(problem: Any, x: np.ndarray) -> tuple[np.ndarray, Any]:
     """A fine grid of the one predictor, and the same in the structure of the model's x."""
     finite = x[np.isfinite(x)]
-    grid = np.linspace(finite.min(), finite.max(), int(np.clip(4 * len(x), 200, 4000)))
+    spaced = np.geomspace if _spans_decades(finite) else np.linspace
+    grid = spaced(finite.min(), finite.max(), int(np.clip(4 * len(x), 200, 4000)))
 
     def spread(leaf: Any) -> Any:
         return grid.reshape(-1, *leaf.shape[1:2]) if has_rows(leaf, problem.rows) else leaf
@@ -67,7 +77,9 @@ def curve(fit: CurveFit, canvas: Canvas) -> Any:
     kinds = {"confidence": 0.35} | ({"prediction": 0.12} if np.size(problem.weights) == 1 else {})
     bands = {} if grid is None else {kind: fit.band(rows, kind=kind) for kind in kinds}
     for j, (axes, response) in enumerate(zip(all_axes, responses, strict=True)):
-        axes.set_ylabel("y" if response == 0 == y.shape[1] - 1 else str(response), **PLAIN)
+        axes.set_ylabel(
+            _title(problem, "y") if response == 0 == y.shape[1] - 1 else str(response), **PLAIN
+        )
         if grid is None:
             fitted = np.asarray(fit.fitted).reshape(y.shape)[:, j]
             _dots(axes, fitted, y[:, j])
@@ -85,6 +97,7 @@ def curve(fit: CurveFit, canvas: Canvas) -> Any:
             if kind == "confidence":
                 axes.plot(grid[order], mean, color=NEGATIVE, lw=1.2)
         _dots(axes, x, y[:, j])
+        axes.set_xscale("log" if _spans_decades(x) else "linear")
         axes.set_xlabel(name, **PLAIN)
     if bands:
         handles = all_axes[0].get_legend_handles_labels()
@@ -171,9 +184,15 @@ def estimates(fit: Estimate, canvas: Canvas) -> Any:
 def groups(fits: GroupedFit, canvas: Canvas) -> Any:
     """Each parameter's estimate and limits in each group."""
     table, count = fits.summary().table, len(fits.labels)
+    states = zip(fits.labels, np.asarray(fits.ok), strict=True)
+    labels = [label if ok else f"{label} (failed)" for label, ok in states]
     figure, all_axes = panels(canvas, len(fits.names), 3.2, min(1.5 + 0.16 * count, 9))
     for j, (axes, name) in enumerate(zip(all_axes, fits.names, strict=True)):
         rows = table[j :: len(fits.names)]
-        _intervals(axes, fits.labels, rows["estimate"], rows["lower"], rows["upper"])
+        _intervals(axes, labels, rows["estimate"], rows["lower"], rows["upper"])
+        if np.isfinite(rows["lower"]).any():  # a few vague groups would flatten the rest
+            low, high = np.nanquantile(rows["lower"], 0.15), np.nanquantile(rows["upper"], 0.85)
+            left, right = axes.get_xlim()
+            axes.set_xlim(max(left, 2 * low - high), min(right, 2 * high - low))
         axes.set_xlabel(name, **PLAIN)
     return figure

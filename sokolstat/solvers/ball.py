@@ -46,7 +46,9 @@ def solve(
         )
         useful = found.converged & (newton > jnp.maximum(low, 0)) & (newton < high)
         level = jnp.where(done, level, jnp.where(useful, newton, fallback))
-        return jnp.where(found.converged, found.x, x), level, low, high, done, count + 1
+        # Zero may be a local minimum that no smaller penalty would leave.
+        x = jnp.where(done | (found.converged & (norm > 0)), found.x, x)
+        return x, level, low, high, done, count + 1
 
     one = jnp.ones_like(level)
     state = start, level, -one, jnp.inf * one, jnp.array(False), 0

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
@@ -68,11 +69,21 @@ class Minimum(NamedTuple):
 def _free(box: Box | None, x: Array, gradient: Array) -> Array:
     if box is None:
         return jnp.ones(x.shape, bool)
-    return ((x > box.lower) | (gradient < 0)) & ((x < box.upper) | (gradient > 0))
+    blocked = ((x <= box.lower) & (gradient > 0)) | ((x >= box.upper) & (gradient < 0))
+    return ~blocked & (box.lower < box.upper)
 
 
 def clip(box: Box | None, x: Array) -> Array:
     return x if box is None else jnp.clip(x, box.lower, box.upper)
+
+
+def inward(box: Box | None, x: Array) -> Array:
+    """`x` moved off the bounds, where a model is often degenerate."""
+    if box is None:
+        return x
+    x = clip(box, x)
+    step = 1e-3 * jnp.minimum(box.upper - box.lower, jnp.abs(x) + (x == 0))
+    return x + jnp.where(x == box.lower, step, 0) - jnp.where(x == box.upper, step, 0)
 
 
 def _land(box: Box | None, x: Array, root: Array) -> Array:
@@ -182,11 +193,14 @@ def _gain(old: _Point, new: _Point, predicted: Array) -> Array:
 
 
 def _propose(
-    objective: Objective, box: Box | None, point: _Point, root: Array, scale: Array
+    objective: Objective, box: Box | None, point: _Point, root: Array, scale: Array, first: Array
 ) -> tuple[Array, Array]:
     """The next trial and its predicted drop, which is NaN for a trial not worth taking."""
     x, gradient = point.x, point.local.gradient
-    trial = _land(box, x - product(root, product(root.T, gradient)), root)
+    whitened = product(root.T, gradient)
+    # An exactly symmetric start would otherwise be carried to a saddle.
+    skew = 1e-3 * np.cos(np.arange(len(x))).astype(x.dtype) * jnp.abs(whitened).max()
+    trial = _land(box, x - product(root, whitened + jnp.where(first, skew, 0)), root)
     velocity = trial - x
     predicted = -(gradient * velocity).sum() - point.curvature(velocity) / 2
     if point.basis is not None:
@@ -244,7 +258,7 @@ def minimise(
         verdict = _judge(point, free, state.verdict, limits.tolerance, objective.digits)
         verdict = choose(accept, verdict, state.verdict)
         root = point.factor(free, damping * (scale + (scale == 0)))[0]
-        trial, predicted = _propose(objective, box, point, root, scale)
+        trial, predicted = _propose(objective, box, point, root, scale, state.steps == 0)
         basis = None if state.basis is None else choose(jnp.isfinite(root).all(), root, state.basis)
 
         fell = (

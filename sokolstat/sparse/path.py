@@ -88,7 +88,11 @@ def _setting(inputs: Inputs) -> _Setting:
     tolerance = jnp.maximum(lax.stop_gradient(inputs.tolerance), 100 * eps) * size
     empty = l1.solve(loss, penalty.restricted(False), start, tolerance)
     pull = jnp.abs(loss.value_and_grad(empty.x)[1]) / jnp.where(penalty.penalised, weights, jnp.inf)
-    return _Setting(loss, penalty, tolerance, start, empty, (1 + eps**0.4) * pull.max())
+    # Where zero is a stationary point, the penalty must instead outweigh what the start gains.
+    norm = penalty(start)
+    gain = loss.value_and_grad(empty.x)[0] / jnp.where(norm > 0, norm, jnp.inf)
+    largest = (1 + eps**0.4) * jnp.where(pull.any(), pull.max(), gain)
+    return _Setting(loss, penalty, tolerance, start, empty, largest)
 
 
 @jax.jit
@@ -129,7 +133,8 @@ def _better(setting: _Setting, levels: Array, down: l1.Solution) -> l1.Solution:
 @jax.jit
 def _ball_step(setting: _Setting, last: tuple[Array, Array], radius: Array) -> tuple:
     level, found = ball.solve(setting.loss, setting.penalty, radius, *last, setting.tolerance)
-    return lax.stop_gradient((found.x, jnp.where(level > 0, level, last[1]))), (level, found)
+    following = choose((level > 0) & (radius > 0), (found.x, level), last)
+    return lax.stop_gradient(following), (level, found)
 
 
 @jax.jit
@@ -157,7 +162,7 @@ class Plan:
         levels = _grid(setting) if inputs.levels is None else inputs.levels
         ordered = jnp.sort(levels, descending=not self.constrained)
         if self.constrained:
-            first = lax.stop_gradient((setting.empty.x, 0.9 * setting.largest))
+            first = lax.stop_gradient((setting.start, 0.9 * setting.largest))
             penalties, found = scan(_ball_step, setting, first, ordered, label="radii")
         else:
             penalties = ordered

@@ -52,8 +52,16 @@ def test_a_changed_global_is_seen(function, monkeypatch):
     before = staged(function)
     monkeypatch.setitem(globals(), "GAIN", 6.0)
     assert_allclose(run(staged(function), X), 3 * run(before, X))
+    assert_allclose(before.restaged(X[:2])(X[:2]), run(before, X)[:2])
+    monkeypatch.setitem(globals(), "GAIN", np.ones(1))
     with pytest.raises(ValueError, match="changed since"):
         before.restaged(X[:2])
+
+
+def test_compiled_code_restages_each_function_with_its_own_numbers():
+    shorter = jax.jit(lambda function: function.restaged(X[1:])(X[1:]))
+    for gain in (2.0, 5.0):
+        assert_allclose(shorter(staged(lambda x, g=gain: g * x.mean())), 1.5 * gain)
 
 
 @pytest.mark.parametrize("size", [3, 10_000])

@@ -193,3 +193,80 @@ def test_the_error_names_the_cause(case):
     changes, message = REFUSED[case]
     with pytest.raises(ValueError, match=message):
         ss.nls(**{"model": decay, "x": X, "y": Y, "start": START} | changes)
+
+
+def rise(b, x):
+    return b[0] * (1 - jnp.exp(-b[1] * x))
+
+
+def test_a_corner_without_gradient_is_not_a_minimum():
+    y = rise(TRUTH, X) + Y - noisy(1)
+    agree(ss.nls(rise, X, y, np.zeros(2), bounds=(0, np.inf)), ss.nls(rise, X, y, np.ones(2)))
+
+
+def test_a_symmetric_start_does_not_end_at_a_saddle():
+    def peak(b, x):
+        return b[0] * jnp.exp(-((x - b[1]) ** 2) / 2)
+
+    x = np.linspace(-6, 6, 41)
+    assert abs(ss.nls(peak, x, peak([1, 2], x) + peak([1, -2], x), [1.0, 0.0]).params[1]) > 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda b, x: b[0] / (1 + jnp.exp(b[1] * (jnp.log(x) - jnp.log(b[2])))),
+        lambda b, x: b[0] / (1 + (b[2] / x) ** b[1]),
+        lambda b, x: b[0] * jnp.exp(-b[1] / x) + b[2],
+        lambda b, x: jnp.sqrt(b[0] * x) + b[1] * x + b[2],
+    ],
+    ids=["log", "reciprocal power", "reciprocal", "root"],
+)
+@pytest.mark.slow
+def test_other_singularities_at_zero_take_their_limits(model):
+    start = np.array([3, 2, 1.5])
+    y, near = model(start, jnp.asarray(X)) + Y - noisy(1), np.maximum(X, 1e-30)
+    agree(ss.nls(model, X, y, start).robust(), ss.nls(model, near, y, start).robust())
+    slope = jax.jit(jax.grad(lambda y, x: ss.nls(model, x, y, start).se[1]))
+    assert_allclose(slope(y, X), slope(y, near), rtol=1e-5, atol=1e-9, equal_nan=False)
+
+
+def test_a_sigmoid_whose_exponential_overflows_at_the_start():
+    def sigmoid(b, x):
+        return b[0] / (1 + jnp.exp(-b[1] * (x - b[2])))
+
+    truth = np.array([5, 0.025, 1500])
+    fit = ss.nls(sigmoid, 500 * X, sigmoid(truth, 500 * X), np.array([5, 1, 1435.0]))
+    assert_allclose(fit.params, truth)
+
+
+def test_text_is_compared_with_its_labels():
+    table = pd.DataFrame({"t": X, "arm": pd.Categorical(["b", "a"] * 20)})
+    fit = ss.nls(
+        lambda b, x: decay(b, x.t) + 2 * (x.arm == "a"), table, Y + np.tile([0, 2], 20), START
+    )
+    agree(fit, clean())
+    assert_allclose(fit.predict({"t": [0], "arm": ["a"]}), clean().fitted[0] + 2)
+    with pytest.raises(ValueError, match="text"):
+        ss.nls(lambda b, x: b[x.arm], table, Y, START)
+
+
+def test_a_dictionary_keeps_its_order_and_takes_no_bounds_by_position():
+    start = {"size": 1, "rate": 1.5, "level": 0}
+    fit = ss.nls(lambda p, x: decay(list(p.values()), x), X, Y, start)
+    assert_allclose(list(fit.params.values()), clean().params)
+    with pytest.raises(ValueError, match="by name"):
+        ss.nls(lambda p, x: decay(list(p.values()), x), X, Y, start, bounds=(0, [9, 9, 9]))
+
+
+def test_misuses_that_would_give_an_answer_are_refused():
+    with pytest.raises(ValueError, match="out of range"):
+        ss.nls(lambda b, k: b[k], np.arange(40) % 3, Y, np.zeros(2))
+    with pytest.raises(ValueError, match="not a pair for each"):
+        ss.nls(rise, X, Y, np.ones(2), bounds=[(0, 10), (0, 20)])
+    with pytest.raises(ValueError, match="ignores its second argument"):
+        ss.mle(lambda mean, row: norm.logpdf(Y, mean).sum(), Y, 0.0)
+    with pytest.raises(ValueError, match="by name"):
+        ss.z_estimate(lambda p, y: [y - p["m"], y - p["d"]], Y, {"m": 0, "d": 1}, fixed="d")
+    with pytest.raises(ValueError, match="fixed"):
+        ss.nls(decay, X, Y, START, fixed=1).test({1: 0.9}, "lr")

@@ -235,3 +235,30 @@ def test_under_a_wrong_mean_the_sandwich_covers():
     coverage = np.mean((lower < target) & (target < upper))
     print(f"coverage {coverage:.4f}")
     assert 0.94 <= coverage <= 0.96
+
+
+def test_a_robust_prediction_band_has_the_width_of_normal_noise():
+    x, y = np.random.default_rng(0).standard_normal((2, 5000))
+    band = ss.nls(lambda b, x: b * x, x, y, 1.0, loss="cauchy").band([0.0], kind="prediction")
+    assert_allclose(band.upper, 1.96, rtol=0.04)
+
+
+def test_the_ratio_test_under_a_ridge_agrees_with_the_profile():
+    fit = ss.nls(lambda b, x: x @ b, DESIGN, RESPONSE, np.zeros(3), ridge=100.0)
+    end = fit.confint(method="profile")[0][1]
+    assert_allclose(fit.test({1: end}, "lr").p_value, 0.05, atol=0.002)
+
+
+def test_a_profile_from_a_bound_ignores_the_units_of_the_loss():
+    def upper(gain):
+        fit = ss.m_estimate(lambda m, y: gain * (y - m) ** 2, -RESPONSE, 1.0, bounds=(0, None))
+        return fit.confint(method="profile")[1]
+
+    assert upper(1.0) > 0
+    assert_allclose(upper(100.0), upper(1.0), rtol=1e-6)
+
+
+def test_a_row_without_weight_may_be_impossible():
+    y = np.array([0.0, 1, 2, 4])
+    fit = ss.mle(lambda m, y: norm.logpdf(jnp.log(y), m), y, 0.0, weights=y > 0)
+    assert_allclose(fit.params, np.log(2))

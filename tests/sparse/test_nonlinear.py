@@ -70,3 +70,5 @@ def test_a_product_escapes_its_local_minimum_at_zero():
     fit = ss.l1_nls(lambda b, x: b[0] * b[1] * x, x, 4 * x, [1.0, 1.0], penalty=0.01)
     size = fit.params[0]
     assert_allclose([fit.params[1], (4 - size**2) * size * (x**2).mean()], [size, 0.01], rtol=1e-7)
+    ball = ss.l1_nls(lambda b, x: b[0] * b[1] * x, x, 4 * x, [1.0, 1.0], radius=3.9)
+    assert_allclose(ball.params, [1.95, 1.95], rtol=1e-7)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.numpy import exp, expm1, log
 
-from sokolstat.core.powers import power
+from sokolstat.core.limits import power
 from sokolstat.estimation.curves.curve import Curve, Extent, GridCurve, Params
 from sokolstat.estimation.data import as_floats
 
