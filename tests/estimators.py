@@ -108,6 +108,7 @@ def _rowwise(function, term, table, hyper, start=START, units=1.0, gain=1.0, **o
 
 def _sparse(function, levels, table, hyper, start=START, units=1.0, gain=1.0, **options):
     weights = np.array([0, 1, 1]) / units * gain**2
+    weights = dict(zip(start, weights, strict=True)) if isinstance(start, dict) else weights
     options |= {"penalty_weights": weights, **levels(hyper)}
     return _curve(function, table, hyper, start, **options)
 

@@ -43,8 +43,8 @@ _CAUSES = {
     Status.BAD_INPUT: "An input is not finite, is constant or is out of range. "
     "Call the fit on it directly, outside any transformation, to learn which.",
     Status.COLLINEAR: "A column is a linear combination of others. Remove it.",
-    Status.NOT_CONVERGED: "The solver did not converge. A minimiser may not exist, as with "
-    "very small penalties. In float32, use float64.",
+    Status.NOT_CONVERGED: "The solver did not converge. A minimiser may not exist: with small "
+    "penalties or entries left free, use larger ones. In float32, use float64.",
     Status.NOT_IDENTIFIED: "The data do not determine the parameters: the curvature at the "
     "solution is singular. Use fewer free parameters, more rows or larger penalties.",
     Status.TOO_FEW_NODES: "The time steps vary too widely to interpolate between them. "

@@ -252,7 +252,7 @@ class Estimate(Fit):
                 null if isinstance(null, Mapping) else 0, 0, "null", self.cov.dtype
             )
             null, size = (index, values[index]), len(index)
-            recipes.require_testable(self.task.box, *null, self.names)
+            recipes.require_testable(self.task.box, index, values[index], self.names)
         if not size:
             raise ValueError("null must hold at least one constraint.")
         answer = self._ask(questions.test, null, settings=(method,), why=_UNTESTABLE)

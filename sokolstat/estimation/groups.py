@@ -192,7 +192,7 @@ def _padding_is_inert(task: Task, each: _Each, members: list, lengths: np.ndarra
     fitted = np.flatnonzero(padded & (np.asarray(each.status) == 0))
     for group in fitted[np.unique(sizes[fitted], return_index=True)[1][:3]]:
         rows, theta = members[group], np.asarray(each.theta)[group]
-        longer = rows.take(np.arange(lengths[group]), mode="clip")
+        longer = rows.take(np.arange(int(lengths[group])), mode="clip")
         exact, seen = (
             np.asarray(_mean(task.problem.take(index), theta)) for index in (rows, longer)
         )

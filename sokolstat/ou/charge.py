@@ -75,8 +75,8 @@ def charge(problem: Problem) -> Charge:
     effective, possible = problem.rows * problem.nodes.share.sum(), problem.penalty.penalised
     # An edge is charged more where its evidence is overstated: by filled-in cells or volatility,
     # and between series that barely revert within the record, which correlate by chance.
-    reversions = effective * jnp.maximum(1 - problem.autoregression()[1], 0)
-    wandering = 1 / (1 + (reversions / REVERSIONS) ** 4)
+    memory = jnp.minimum(problem.autoregression()[1], 1)
+    wandering = memory**4 / (1 + (effective * (1 - memory) / REVERSIONS) ** 4)
     chance = jnp.outer(wandering, jnp.pad(wandering, (0, possible.shape[1] - len(possible))))
     excess = (1 + chance) / problem.available - 1
     price = jnp.log(effective) * (1 + excess) + math.log(len(excess)) * excess

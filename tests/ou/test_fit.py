@@ -36,6 +36,7 @@ def test_with_every_entry_free_it_is_the_autoregression():
     assert_allclose(forecast.mean[0], np.append(series[-1], 1) @ coefficients)
 
 
+@pytest.mark.slow
 def test_intervals_on_the_chosen_edges_cover():
     rng, z = np.random.default_rng(1), []
     for _ in range(300):
@@ -97,6 +98,7 @@ def test_the_summary_says_what_it_describes():
         assert phrase in summary
 
 
+@pytest.mark.slow
 def test_bootstrap_frequencies_separate_edges_from_the_rest():
     series = simulate(np.random.default_rng(3), CHAIN, np.full(3000, 0.5), NOISE)
     first, again, other = (

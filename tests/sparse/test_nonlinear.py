@@ -39,6 +39,7 @@ def test_df_is_the_finite_difference_divergence(levels):
     assert_allclose(found.risk, found.rss - Y.size + 2 * found.df)
 
 
+@pytest.mark.slow
 def test_the_optimality_conditions_hold_and_the_ball_is_the_same_path():
     found = path()
     gradient = jax.vmap(jax.grad(lambda b: ((Y - flow(b, X)) ** 2).mean() / 2))(found.params)
