@@ -14,9 +14,8 @@ MAPS = Path("/proc/self/maps")
 
 
 def pytest_configure(config):
-    # The quick tests do little but compile. The slow ones run the code that users get.
-    if config.option.markexpr == "not slow":
-        compile_quickly()
+    # The quick tests do little but compile, while the simulations need their loops optimised.
+    compile_quickly(0 if config.option.markexpr == "not slow" else 1)
 
 
 @pytest.fixture(autouse=True)

@@ -116,7 +116,11 @@ def of_jaxpr(jaxpr: Jaxpr, rules: list) -> Hashable:
             return of_jaxpr(x, rules)
         if isinstance(x, tuple | list):
             return tuple(map(parameter, x))
-        return x if isinstance(x, Hashable) else object()
+        try:
+            hash(x)
+        except TypeError:
+            return object()
+        return x
 
     key: list = [tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))]
     for equation in jaxpr.eqns:

@@ -58,7 +58,7 @@ def rewritten(jaxpr: Jaxpr, rules: Mapping[Any, Callable]) -> Jaxpr:
         if equation.primitive not in rules:
             return equation
         last, types = equation.invars[-1], [x.aval for x in equation.invars]
-        whole = isinstance(last, Literal) and np.all(np.mod(last.val, 1) == 0)
+        whole = isinstance(last, Literal) and not np.ndim(last.val) and float(last.val).is_integer()
         if whole or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in types):  # pyright: ignore
             return equation
         rule = rules[equation.primitive]
