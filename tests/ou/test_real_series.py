@@ -52,6 +52,13 @@ def test_air_quality_keeps_its_incomplete_rows():
 @pytest.mark.slow
 def test_interest_rates_are_forecast_as_well_as_by_a_random_walk():
     rates = interest_rates().to_numpy()
-    model = ss.ou.fit(rates, 1 / 12).model
-    forecast = np.array([model.moments(row, 1 / 12)[0] for row in rates[:-1]])
-    assert ((rates[1:] - forecast) ** 2).sum() < (np.diff(rates, axis=0) ** 2).sum()
+    walk = np.diff(rates, axis=0)
+
+    def errors(select):
+        model = ss.ou.fit(rates, 1 / 12, select=select).model
+        return rates[1:] - np.array([model.moments(row, 1 / 12)[0] for row in rates[:-1]])
+
+    # Each rule is judged by its own aim. The network's is the likelihood, which weighs the spreads.
+    network = errors("network")
+    assert np.linalg.det(network.T @ network) < np.linalg.det(walk.T @ walk)
+    assert (errors("sure") ** 2).sum() < (walk**2).sum()
