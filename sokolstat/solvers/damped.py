@@ -161,7 +161,9 @@ def _judge(point: _Point, free: Array, last: _Verdict, tolerance: Array, digits:
     inflation = ((root**2).sum(axis=1) * point.diagonal).max()
     accurate = condition < eps**-0.45
     sound = accurate & steady & (inflation < eps**-digits)
-    drifts = jnp.where(small & accurate & ~sound, last.drifts + 1, 0)
+    # A runaway must be caught before rounding shortens its steps, which would make it look steady.
+    flat = small | (decrement <= 1e-8 * point.local.dispersion)
+    drifts = jnp.where(flat & accurate & ~sound, last.drifts + 1 + small, 0)
     return _Verdict(root, -product(root, whitened), decrement, sound, small & sound, drifts)
 
 
@@ -275,7 +277,7 @@ def minimise(
 
     def unfinished(state: _State) -> Array:
         started = (state.steps == 0) | jnp.isfinite(state.point.local.value)
-        alive = (state.idle < patience) & (state.verdict.drifts < 3) & (state.damping < eps**-2)
+        alive = (state.idle < patience) & (state.verdict.drifts < 6) & (state.damping < eps**-2)
         return started & alive & ~state.verdict.converged & (state.steps < most)
 
     first = _begin(start, careful, 1e-3 / shrink, record)
