@@ -1,6 +1,6 @@
 """Differentiable statistical estimation in JAX."""
 
-from sokolstat import datasets, estimation, ou, sde, sparse
+from sokolstat import datasets, estimation, ou, risk, sde, sparse
 from sokolstat.core.precision import enable_x64
 from sokolstat.core.status import FitError, Status
 from sokolstat.estimation import (
@@ -13,25 +13,35 @@ from sokolstat.estimation import (
     z_estimate,
 )
 from sokolstat.plots import plot
-from sokolstat.sparse import l1_nls, l1_nls_path
+from sokolstat.risk import divergence, sure, tune
+from sokolstat.sparse import l1_nls, l1_nls_path, lasso, lasso_path, ols, ridge, ridge_path
 
 __all__ = [
     "FitError",
     "Status",
     "curves",
     "datasets",
+    "divergence",
     "enable_x64",
     "estimation",
     "kl_divergence",
     "l1_nls",
     "l1_nls_path",
+    "lasso",
+    "lasso_path",
     "m_estimate",
     "mle",
     "nearest_model",
     "nls",
+    "ols",
     "ou",
     "plot",
+    "ridge",
+    "ridge_path",
+    "risk",
     "sde",
     "sparse",
+    "sure",
+    "tune",
     "z_estimate",
 ]

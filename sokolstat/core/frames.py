@@ -148,6 +148,13 @@ def numbers(column: np.ndarray, name: str, hint: str = "") -> np.ndarray:
     raise ValueError(f"{name} must hold real numbers, got {column.dtype}.{hint}")
 
 
+def matrix(table: Columns, name: str) -> np.ndarray:
+    """The columns side by side, as float64."""
+    if not table:
+        raise ValueError(f"{name} has no columns.")
+    return np.array([numbers(column, f"{name}[{key!r}]") for key, column in table.items()]).T
+
+
 def _spells_number(text: str | bytes) -> bool:
     try:
         float(text)

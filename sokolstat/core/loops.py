@@ -99,13 +99,17 @@ def iterate(step: Callable[[Any, State], tuple[State, Array]], args: Any, state:
     return state
 
 
+def watched() -> bool:
+    """Whether someone would see a progress bar."""
+    return sys.stderr.isatty() or "ipykernel" in sys.modules
+
+
 def scan(step: Callable, args: Any, state: Any, items: Any, *, label: str) -> Any:
     """Stack the outputs of `state, output = step(args, state, item)`, for a jitted `step`.
 
     Someone watching a direct call in a terminal or notebook gets a progress bar.
     """
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    if not watched or is_traced(args, state, items):
+    if not watched() or is_traced(args, state, items):
         return _scan(step, args, state, items)
 
     from tqdm.auto import trange
@@ -125,6 +129,19 @@ def _scan(step: Callable, args: Any, state: Any, items: Any) -> Any:
 @jax.jit
 def _stack(trees: list) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+def mapped(function: Callable[[Any], State], items: Any, batch: int) -> State:
+    """`vmap` in batches of at most `batch`. They are equal, so that one program serves them all."""
+    count = len(jax.tree.leaves(items)[0])
+    if batch == 1:
+        return lax.map(function, items)
+    if batch >= count:
+        return jax.vmap(function)(items)
+    batches = -(-count // batch)
+    index = jnp.minimum(jnp.arange(batches * -(-count // batches)), count - 1).reshape(batches, -1)
+    results = lax.map(jax.vmap(function), jax.tree.map(lambda x: jnp.asarray(x)[index], items))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
 
 def total(term: Callable[[Any], State], items: Any) -> State:

@@ -32,6 +32,11 @@ class Status(enum.IntEnum):
     NO_ROOT = 9
     TOO_FEW_ROWS = 10
     LOWER_MINIMUM = 11
+    NOT_FINITE = 12
+    NO_EFFECT = 13
+    TOO_FEW_ATOMS = 14
+    NOT_NATURAL = 15
+    TOO_MANY_COLUMNS = 16
 
     @property
     def cause(self) -> str:
@@ -57,6 +62,15 @@ _CAUSES = {
     Status.TOO_FEW_ROWS: "There are too few rows with weight for the parameters and the noise.",
     Status.LOWER_MINIMUM: "A refit found a lower minimum, so the fit is only a local one. Fit "
     "again with starts=.",
+    Status.NOT_FINITE: "The function or its derivative is not finite at the data, or at a "
+    "perturbed copy of them. A fit inside it may have failed.",
+    Status.NO_EFFECT: "Near the start, the parameters have no effect on the fit. Start elsewhere, "
+    "or use grid= for parameters that are rounded.",
+    Status.TOO_FEW_ATOMS: "The observations spread too widely for the prior's atoms. Raise "
+    "capacity=, or check that the noise is not understated.",
+    Status.NOT_NATURAL: "The family is not h(x) exp(eta x - A(eta)) in its first argument, eta.",
+    Status.TOO_MANY_COLUMNS: "More columns enter the fit than there is room for. Raise capacity=, "
+    "or use larger penalties.",
 }
 
 

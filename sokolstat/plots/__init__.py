@@ -1,11 +1,13 @@
 """Pictures of results. They need matplotlib, which is the `plot` extra."""
 
+from functools import partial
 from typing import Any
 
 from sokolstat.estimation import CurveFit, Estimate, GroupedFit
 from sokolstat.ou import Network, Path
+from sokolstat.risk import Posterior, Risk, RiskPath, Simulated, Tuned
 from sokolstat.sde import Forecast
-from sokolstat.sparse import L1Fit
+from sokolstat.sparse import L1Fit, LinearFit, LinearPath
 
 __all__ = ["plot"]
 
@@ -14,15 +16,16 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
     """Draw a result, and return the matplotlib figure.
 
     Args:
-        result: a network, a fit, a path or a forecast.
+        result: a network, a fit, a path, a risk estimate or a forecast.
         kind: for a network, "network" (the default), "drift" for a heat map, or "path". For a
             curve, "fit" (the default), "residuals", "normal" or "profile". For other estimates,
-            "estimates" (the default) or "profile".
+            "estimates" (the default) or "profile". For a linear path, "path" (the default), or its
+            "coefficients" or "risk" alone.
         figure: a matplotlib figure or subfigure to draw on, instead of a new one.
     """
     import matplotlib as mpl
 
-    from sokolstat.plots import curves, fits, networks
+    from sokolstat.plots import curves, fits, networks, risk
 
     painters: dict[type, dict[str, Any]] = {
         Network: {
@@ -41,6 +44,16 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
         Estimate: {"estimates": fits.estimates, "profile": fits.profiles},
         GroupedFit: {"groups": fits.groups},
         L1Fit: {"path": curves.l1_path},
+        LinearPath: {
+            "path": risk.linear_path,
+            **{kind: partial(risk.linear_path, only=kind) for kind in ("coefficients", "risk")},
+        },
+        LinearFit: {"fit": risk.linear_fit},
+        RiskPath: {"risk": risk.risk_path},
+        Risk: {"risk": risk.risk},
+        Simulated: {"df": risk.simulated},
+        Tuned: {"history": risk.tuned},
+        Posterior: {"posterior": risk.posterior},
     }
     if type(result) not in painters:
         known = ", ".join(cls.__name__ for cls in painters)

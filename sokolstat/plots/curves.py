@@ -6,7 +6,7 @@ import numpy as np
 
 from sokolstat.core.report import labels
 from sokolstat.ou import Path
-from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, panels
+from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, name_lines, panels
 from sokolstat.sde import Forecast
 from sokolstat.sparse import L1Fit
 
@@ -25,12 +25,7 @@ def l1_path(path: L1Fit, canvas: Canvas) -> Any:
     figure = _path(path, np.asarray(path.coefs), "parameter", canvas)
     if len(path.names) <= 10:
         order = np.argsort(-np.abs(np.asarray(path.coefs)).sum(axis=0))
-        lines = figure.axes[0].lines[: len(order)]
-        for line, j in zip(lines, order, strict=True):
-            line.set_color(f"C{j}")
-        legend = figure.axes[0].legend(lines, list(labels(path.names)[order]), frameon=False)
-        for text in legend.texts:
-            text.set(**PLAIN)
+        name_lines(figure.axes[0], figure.axes[0].lines[: len(order)], labels(path.names)[order])
     return figure
 
 

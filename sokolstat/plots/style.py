@@ -23,3 +23,11 @@ def panels(canvas: Canvas, count: int, width: float, height: float) -> tuple[Any
     columns = math.ceil(count / rows)
     figure = canvas(columns * width, rows * height + 0.3)
     return figure, [figure.add_subplot(rows, columns, j + 1) for j in range(count)]
+
+
+def name_lines(axes: Any, lines: list, names: Any) -> None:
+    """Give each line a colour of its own, and its name in a legend."""
+    for j, line in enumerate(lines):
+        line.set(color=f"C{j}", zorder=3)
+    for text in axes.legend(lines, list(names), frameon=False, fontsize="small").texts:
+        text.set(**PLAIN)

@@ -1,0 +1,69 @@
+"""The trace of an estimator's Jacobian: exact, or from random signs."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sokolstat.core.loops import total
+from sokolstat.core.options import count, require_key
+from sokolstat.risk.estimator import Estimator
+from sokolstat.risk.noise import Noise
+
+EXACT = 2048  # entries up to which the trace is exact by default
+EXACT_WITHOUT_KEY = 10_000
+
+
+class Sums(NamedTuple):
+    """Estimates of df and of the summed covariance of y with its fit, on a last axis."""
+
+    value: Array
+    variance: Array  # from random draws, for this y
+
+
+def probes_for(size: int, probes: Any, key: Any) -> int | None:
+    """The number of probes, or None for the exact trace."""
+    if isinstance(probes, str) and probes == "exact":
+        return None
+    if probes is None and size <= (EXACT_WITHOUT_KEY if key is None else EXACT):
+        return None
+    require_key(key, f'Unless probes="exact", the trace over {size} entries is random, so it')
+    return int(np.clip(2**21 // size, 2, 128)) if probes is None else count(probes, "probes", 2)
+
+
+def random_signs(key: Array, size: int, dtype: Any) -> Array:
+    """One random bit each, where `jax.random.rademacher` would draw a whole number."""
+    words = jax.random.bits(key, (-(-size // 32), 1), jnp.uint32)
+    return (words >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(-1)[:size].astype(dtype) * 2 - 1
+
+
+def traces(
+    estimator: Estimator, y: Array, noise: Noise, probes: int | None, key: Array | None
+) -> tuple[Sums, Array]:
+    """tr(J) and tr(C J) for the noise covariance C, and the squared Frobenius norm of L' J L."""
+    turns = probes or y.size
+    batches = -(-turns // estimator.room)
+    index = jnp.arange(batches * -(-turns // batches)).reshape(batches, -1)
+
+    def probe(k: Array) -> tuple:
+        if key is None or probes is None:
+            white = jax.nn.one_hot(k, y.size, dtype=y.dtype)
+        else:
+            white = random_signs(jax.random.fold_in(key, k), y.size, y.dtype) * (k < probes)
+        views = noise.views(estimator.image(y, noise.colour(white)))
+        terms = jnp.stack([white * view for view in views])
+        return terms if probes else terms.sum(axis=1), (terms**2).sum(axis=1), views[1] @ views[1]
+
+    @jax.checkpoint
+    def batch(index: Array) -> tuple:
+        return jax.tree.map(lambda x: x.sum(axis=0), jax.vmap(probe)(index))
+
+    sums, squares, norm = total(batch, index)
+    if probes is None:
+        return Sums(sums, jnp.zeros_like(sums)), norm
+    # Entry by entry, two probes already give a precise variance. Doubled, it is that of their sum
+    # if J is symmetric, and a bound otherwise.
+    scatter = jnp.maximum(squares - (sums**2).sum(axis=1) / probes, 0)
+    return Sums(sums.sum(axis=1) / probes, 2 * scatter / (probes * (probes - 1))), norm / probes

@@ -1,0 +1,165 @@
+"""The exact lasso path among a few columns of unit length, by Goodnight's sweep operator.
+
+Between knots, everything is linear in the penalty. At a knot one column is swept in or out, which
+changes the tableau by rank one. Those changes are kept as factors and never applied, since a knot
+needs only one column of the result.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sokolstat.core.linalg import inverse_root
+
+
+SMALL, BORDER = 448, 24
+
+
+class Segments(NamedTuple):
+    """At a penalty of t, `base - t * slope` holds the active coefficients and the others' pulls."""
+
+    base: Array
+    slope: Array
+    signs: Array  # zero off the active set
+    top: Array  # the penalty at which each segment starts; -1 past the last
+    slot: Array  # the column that changed there
+
+
+class _State(NamedTuple):
+    turn: Array
+    vectors: Array  # base, slope, signs and the tableau's diagonal
+    history: Array
+    factors: Array
+    tops: Array
+    pivots: Array
+    slots: Array
+    steady: Array
+
+
+def _whitener(gram: Array, active: Array) -> Array:
+    """The inverse of the Cholesky factor of the leading, active block; zero elsewhere."""
+    size, width = len(gram), min(BORDER, len(gram))
+    if size > SMALL:
+        return _block_root(gram, active).T
+
+    # Rows are added a few at a time, since LAPACK would take longer just to wake its threads.
+    def border(turn: Array, root: Array) -> Array:
+        new = turn * width + jnp.arange(width)
+        rows = gram.at[new].get(mode="clip")
+        whitened = rows @ root.T
+        rest = rows.at[:, new].get(mode="clip") - whitened @ whitened.T
+        edge = jax.nn.one_hot(new, size, dtype=gram.dtype) - whitened @ root
+        return root.at[new].set(_block_root(rest, new < active.sum()).T @ edge, mode="drop")
+
+    return lax.fori_loop(0, -(-active.sum() // width), border, jnp.zeros_like(gram))
+
+
+def _block_root(matrix: Array, keep: Array) -> Array:
+    block = keep[:, None] & keep
+    return block * inverse_root(jnp.where(block, matrix, jnp.eye(len(keep), dtype=matrix.dtype)))
+
+
+def tableau(
+    gram: Array, cross: Array, target: Array, push: Array, active: Array
+) -> tuple[Array, Array, Array]:
+    """The swept Gram matrix, `base` and `slope`.
+
+    `gram` covers the first columns, of which those marked are `active`. `cross` holds the inner
+    products of the other columns with all, and `push` is the penalty's gradient at one.
+    """
+    k = len(gram)
+    root, sides = _whitener(gram, active), jnp.stack([target, push])
+    inside = sides[:, :k] @ root.T @ root
+    inside += (sides[:, :k] - inside @ gram) @ root.T @ root
+    # Through the root, errors grow with the condition number of the columns, not with its square.
+    whitened, columns = cross[:, :k] @ root.T, lax.optimization_barrier(root.T)
+    solved, slopes = columns @ columns.T, whitened @ root
+    rest = cross[:, k:] - whitened @ whitened.T
+    base, slope = jnp.hstack([inside, sides[:, k:] - inside @ cross[:, :k].T])
+    return jnp.block([[-solved, slopes.T], [slopes, rest]]), base, slope
+
+
+def follow(
+    swept: tuple[Array, Array, Array],
+    signs: Array,
+    weights: Array,
+    span: tuple[Array, Array],
+    limits: tuple[Array, Array, Array],
+    room: int,
+    tolerance: Array,
+) -> tuple[Segments, Array, Array]:
+    """Walk down the `span` of penalties. Returns the segments, the last one's index, and its end.
+
+    `limits` bound the knots (at most `room`), the active columns at which to stop, and those at
+    which no more may enter. The walk also stops after a pivot that costs digits.
+    """
+    (matrix, base, slope), (start, floor), (budget, enough, most) = swept, span, limits
+    eps, slots = float(jnp.finfo(base.dtype).eps), jnp.arange(len(base))
+
+    def event(vectors: Array, level: Array) -> tuple[Array, Array]:
+        base, slope, signs, diagonal = vectors
+        side = jnp.where(signs == 0, jnp.sign(base), -signs)
+        rate = jnp.where(signs == 0, weights, 0) + side * slope
+        # A column that depends on the active ones has no pull left at zero, and never enters.
+        allowed = (diagonal > 400 * eps) & (weights < jnp.inf) & (jnp.abs(signs).sum() < most)
+        moves = (side * base > tolerance) & jnp.where(signs == 0, allowed, weights > 0)
+        at = side * base / rate
+        # Ties go to the first column, which cannot cycle (Murty's rule).
+        at = jnp.where((rate <= 0) | (at > level * (1 - 50 * eps)), level, at)
+        at = jnp.where((signs == 0) & allowed & (weights == 0), level, jnp.where(moves, at, -1))
+        j = jnp.argmax(at)
+        return j, at[j]
+
+    def pivot(carry: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
+        state, j, level = carry
+        here, turn = slots == j, state.turn + 1
+        base, slope, signs, diagonal = state.vectors
+        value, rate, old, size = state.vectors[:, j]
+        new = jnp.where(old == 0, jnp.where(value < 0, -1, 1), 0).astype(base.dtype)
+        way = 2 * jnp.abs(new) - 1
+        rate += new * weights[j]
+        column = matrix[j] - (state.factors[:, j] / state.pivots) @ state.factors
+        column = jnp.where(here, size - way, column)
+        vectors = jnp.stack(
+            [
+                jnp.where(here, way * value / size, base - column * (value / size)),
+                jnp.where(
+                    here, way * rate / size - old * weights[j], slope - column * (rate / size)
+                ),
+                jnp.where(here, new, signs),
+                jnp.where(here, -1 / size, diagonal - column**2 / size),
+            ]
+        )
+        state = _State(
+            turn,
+            vectors,
+            state.history.at[turn].set(vectors[:3]),
+            state.factors.at[turn - 1].set(column),
+            state.tops.at[turn].set(level),
+            state.pivots.at[turn - 1].set(size),
+            state.slots.at[turn].set(j),
+            jnp.abs(size) ** way > eps**0.35,
+        )
+        return state, *event(vectors, level)
+
+    def more(carry: tuple[_State, Array, Array]) -> Array:
+        state, _, level = carry
+        open_ = (state.turn < budget) & (jnp.abs(state.vectors[2]).sum() < enough)
+        return state.steady & open_ & (level > floor)
+
+    vectors = jnp.stack([base, slope, signs, jnp.diag(matrix)])
+    state = _State(
+        jnp.array(0),
+        vectors,
+        jnp.broadcast_to(vectors[:3], (room + 1, 3, len(base))),
+        jnp.zeros((room, len(base)), base.dtype),
+        jnp.full(room + 1, -1, base.dtype).at[0].set(start),
+        jnp.ones(room, base.dtype),
+        jnp.zeros(room + 1, int),
+        jnp.array(True),
+    )
+    state, _, end = lax.while_loop(more, pivot, (state, *event(vectors, start)))
+    segments = Segments(*state.history.swapaxes(0, 1), state.tops, state.slots)
+    return segments, state.turn, jnp.where(state.steady, end, state.tops[state.turn])
