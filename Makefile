@@ -30,6 +30,8 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.curves
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.lasso
+	$(BIN)/python -m benchmarks.denoising
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,12 +20,12 @@ from tests import data
 from tests.sparse.linear import correlated, violation
 
 GLMNET = """
-suppressMessages(library(glmnet)); glmnet.control(fdev = 0, devmax = 1)
-a <- commandArgs(TRUE); n <- as.integer(a[1]); p <- as.integer(a[2])
-read <- function(name, size) readBin(name, "double", size)
-X <- t(matrix(read("X", n * p), p)); y <- read("y", n); l <- read("l", 100); times <- c()
+suppressMessages(library(glmnet)); glmnet.control(fdev = 0, devmax = 1);
+a <- commandArgs(TRUE); n <- as.integer(a[1]); p <- as.integer(a[2]);
+read <- function(name, size) readBin(name, "double", size);
+X <- t(matrix(read("X", n * p), p)); y <- read("y", n); l <- read("l", 100); times <- c();
 for (i in 1:3) times[i] <- system.time(fit <- glmnet(X, y, lambda = l, standardize = FALSE,
-  intercept = FALSE, thresh = as.numeric(a[3]), maxit = 1e8))[3]
+  intercept = FALSE, thresh = as.numeric(a[3]), maxit = 1e8))[3];
 writeBin(c(min(times), as.matrix(fit$beta)), "out")
 """
 ADELIE = """
@@ -65,11 +65,7 @@ def designs():
 def paths():
     peers = {}
     if shutil.which("Rscript"):
-        peers["glmnet"] = [
-            "Rscript",
-            "-e",
-            GLMNET.replace("\n", " ; ").strip(" ;").replace(", ; ", ","),
-        ]
+        peers["glmnet"] = ["Rscript", "-e", " ".join(GLMNET.split())]
     if python := os.environ.get("ADELIE_PYTHON"):
         peers["adelie"] = [python, "-c", ADELIE]
     for name, X, y in designs():
@@ -77,7 +73,7 @@ def paths():
         penalties = np.abs(y @ X).max() / len(y) * np.geomspace(1, depth, 100)
         options = {"penalties": penalties, "standardize": False, "intercept": False, "risk": False}
         calls = {"ours": partial(ss.lasso_path, X, y, **options)}
-        first, later = side_by_side(calls | {"lars_path": partial(lars, X, y, penalties)})
+        first, later = side_by_side(calls | {"lars_path": partial(lars, X, y, penalties)}, turn=0.4)
         ours, error = later["ours"], violation(X, y, penalties, calls["ours"]().coefs)
         print(f"{name}: {ours * 1e3:.1f} ms, first {first['ours']:.1f} s, violation {error:.0e}")
         print(f"  lars_path: {later['lars_path'] * 1e3:.1f} ms, {later['lars_path'] / ours:.1f}x")
@@ -93,7 +89,7 @@ def paths():
 
 def selection(repeats=20):
     """Prediction error is that of a new row, noise included, averaged over data sets."""
-    for n, p in (100, 1000), (500, 200), (200, 200):
+    for n, p in (100, 5000), (100, 1000), (200, 200), (500, 200):
         errors = []
         for seed in range(repeats):
             X, y, beta, sigma = correlated(seed, n + 5000, p, signals=10)
@@ -103,7 +99,7 @@ def selection(repeats=20):
             }
             fits = [np.asarray(call().predict(X[n:])) for call in calls.values()]
             errors.append([np.mean((fit - X[n:] @ beta) ** 2) / sigma**2 + 1 for fit in fits])
-        later, (ours, theirs) = side_by_side(calls)[1], np.mean(errors, axis=0)
+        later, (ours, theirs) = side_by_side(calls, 3, 0.4)[1], np.mean(errors, axis=0)
         print(
             f"SURE at {n} x {p}: {later['ours'] * 1e3:.1f} ms, "
             f"{later['LassoCV'] / later['ours']:.1f}x LassoCV, error ratio {ours / theirs:.3f}"

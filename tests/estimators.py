@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 import sokolstat as ss
+from tests.risk.signals import KEY
 from tests.simulate import regular
 
 
@@ -20,8 +21,9 @@ class Estimator:
     call: Callable  # (table, hyperparameter, **options) -> result
     estimate: Callable  # result -> array
     through_units: Callable  # (self, table, scales) -> the rescaled table's estimate, scaled back
-    named: Callable  # (self, table, names) -> a result that carries those names
+    named: Callable | None  # (self, table, names) -> a result that carries those names
     resolution: float = 1  # the table is rounded at this multiple to get whole numbers
+    promotes: bool = True  # to float64, rather than following the precision of its input
 
     def __call__(self, data, hyper=0.5, **options):
         return self.call(data, hyper, **options)
@@ -132,6 +134,77 @@ def _regression(function, call, *fixed):
     )
 
 
+def _predictors(table):
+    if hasattr(table, "columns"):
+        return table[list(table.columns[:2])]
+    return (np.array(table) if isinstance(table, list) else table)[:, :2]
+
+
+def _linear(function, settings):
+    """`settings(hyperparameter, unit of y)` gives the options."""
+
+    def call(table, hyper, unit=1.0, **options):
+        weights = 1 + hyper * np.linspace(0, 1, len(table))
+        options |= {"weights": weights, **settings(hyper, unit)}
+        return function(_predictors(table), _response(table), **options)
+
+    def estimate(fit):
+        coefs = (
+            fit.coefs.reshape(*fit.status.shape, -1, 2)[..., -1, :]
+            if hasattr(fit, "coefs")
+            else fit.coef
+        )
+        return jnp.stack([coefs[..., 0], coefs[..., 1], fit.sigma], -1)
+
+    def through_units(estimator, data, scale):
+        units = scale[2] / np.array([*scale[:2], 1])
+        return estimate(estimator((data + 50) * scale, unit=scale[2])) / units
+
+    def named(estimator, data, names):
+        return estimator(pd.DataFrame(data, columns=names))
+
+    return Estimator(function, _regression_data, call, estimate, through_units, named)
+
+
+def _signal(function, call, estimate=lambda r: r.risk, power=2, promotes=True):
+    """The table is one signal, whose estimate is in its units to this power."""
+
+    def scaled(table, hyper, unit=1.0, **options):
+        return call(function, table, hyper, unit, **options)
+
+    def through_units(estimator, data, scale):
+        return estimate(estimator(data * scale[0], unit=scale[0])) / scale[0] ** power
+
+    return Estimator(function, _regression_data, scaled, estimate, through_units, None, 1, promotes)
+
+
+def _shrink(level, y):
+    return y - level * jnp.tanh(y / level)
+
+
+def _at_level(function, y, hyper, unit, level=1.3, **options):
+    return function(y, hyper * unit, level * unit, **options)
+
+
+def _with_noise(function, y, hyper, unit, **options):
+    return function(y, sigma=2 * hyper * unit, **options)
+
+
+def _of_estimator(function, y, hyper, unit, **options):
+    return function(partial(_shrink, hyper * unit), y, unit, key=KEY, draws=4, **options)
+
+
+def _tune(function, y, hyper, unit):
+    return function(_shrink, y, hyper * unit, unit, key=KEY, steps=5, risk=False)
+
+
+def _knots(function, y, hyper, unit):
+    def family(level, y):
+        return jnp.where(jnp.abs(y) > level, y, _shrink(level, y))
+
+    return function(family, y, hyper * unit, 1.3 * unit, knots=jnp.abs)
+
+
 ESTIMATORS = {
     "ou.path": _network(
         ss.ou.path,
@@ -145,7 +218,35 @@ ESTIMATORS = {
     "z_estimate": _regression(ss.z_estimate, _rowwise, Equations),
     "l1_nls": _regression(ss.l1_nls, _sparse, lambda h: {"penalty": 0.1 * h}),
     "l1_nls_path": _regression(ss.l1_nls_path, _sparse, lambda h: {"penalties": [h, 0.1 * h]}),
+    "ols": _linear(ss.ols, lambda h, unit: {}),
+    "ridge": _linear(ss.ridge, lambda h, unit: {"penalty": h}),
+    "ridge_path": _linear(ss.ridge_path, lambda h, unit: {"penalties": [h, 0.1 * h]}),
+    "lasso": _linear(ss.lasso, lambda h, unit: {"penalty": 0.1 * h * unit, "l2": h}),
+    "lasso_path": _linear(ss.lasso_path, lambda h, unit: {}),
+    "screening_path": _linear(ss.sparse.screening_path, lambda h, unit: {}),
+    "stepwise_path": _linear(ss.sparse.stepwise_path, lambda h, unit: {"key": KEY, "draws": 4}),
+    "best_subset_path": _linear(ss.sparse.best_subset_path, lambda h, unit: {}),
+    "sure": _signal(ss.sure, _of_estimator, promotes=False),
+    "divergence": _signal(
+        ss.divergence,
+        lambda function, y, h, unit: function(partial(_shrink, h * unit), y),
+        lambda found: found.df,
+        power=0,
+        promotes=False,
+    ),
+    "tune": _signal(ss.tune, _tune, lambda tuned: tuned.params, power=1, promotes=False),
+    "simulate_df": _signal(ss.risk.simulate_df, _of_estimator, promotes=False),
+    "knot_path": _signal(ss.risk.knot_path, _knots, promotes=False),
+    "soft_threshold": _signal(ss.risk.soft_threshold, _at_level),
+    "hard_threshold": _signal(ss.risk.hard_threshold, _at_level),
+    "singular_value_threshold": _signal(
+        ss.risk.singular_value_threshold, partial(_at_level, level=8.0)
+    ),
+    "threshold_risk": _signal(ss.risk.threshold_risk, _at_level),
+    "james_stein": _signal(ss.risk.james_stein, _with_noise),
+    "tweedie": _signal(ss.risk.tweedie, _with_noise, lambda found: found.mean, power=1),
 }
 
 # Public functions that estimate nothing from data.
-OTHERS = {ss.enable_x64, ss.plot, ss.kl_divergence, ss.nearest_model}
+OTHERS = {ss.enable_x64, ss.plot, ss.kl_divergence, ss.nearest_model, ss.risk.boundary_term}
+OTHERS |= {ss.risk.project_finite, ss.risk.project_lq, ss.risk.project_sparse}

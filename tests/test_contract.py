@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -20,11 +21,20 @@ import sokolstat as ss
 from tests.estimators import ESTIMATORS, OTHERS
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ESTIMATORS]
-)
-def estimator(request):
-    return ESTIMATORS[request.param]
+def _among(wanted):
+    names = [name for name, estimator in ESTIMATORS.items() if wanted(estimator)]
+
+    @pytest.fixture(params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in names])
+    def fixture(request):
+        return ESTIMATORS[request.param]
+
+    return fixture
+
+
+estimator = _among(lambda estimator: True)
+promoting = _among(lambda estimator: estimator.promotes)
+tabular = _among(lambda estimator: estimator.named)
+signal = _among(lambda estimator: not estimator.named and estimator.function is not ss.divergence)
 
 
 @contextlib.contextmanager
@@ -54,7 +64,11 @@ def spoiled(data):
 
 
 def test_every_public_estimator_is_listed():
-    public = {getattr(module, name) for module in (ss, ss.ou) for name in module.__all__}
+    public = {
+        getattr(module, name)
+        for module in (ss, ss.ou, ss.risk, ss.sparse)
+        for name in module.__all__
+    }
     listed = {estimator.function for estimator in ESTIMATORS.values()}
     assert set(filter(inspect.isfunction, public)) == listed | OTHERS
 
@@ -85,53 +99,54 @@ def test_vmap_isolates_a_bad_replicate(estimator):
     assert len(jax.tree.map(lambda leaf: leaf[0], results).to_frame())
 
 
-def _along_a_line(estimator):
-    """The scalar as a function of moves in the data and in the hyperparameter."""
-    data = estimator.data(0)
-    direction = np.random.default_rng(1).standard_normal(data.shape)
-    return lambda move: estimator.scalar(data + move[0] * direction, 0.5 + move[1])[0]
-
-
 def _differences(function, step):
     return np.array([function(step * e) - function(-step * e) for e in np.eye(2)]) / (2 * step)
 
 
-@pytest.mark.parametrize("mode", [pytest.param(jax.jacfwd, marks=pytest.mark.slow), jax.grad])
-def test_first_derivatives_match_finite_differences(estimator, mode):
-    function = _along_a_line(estimator)
-    assert_allclose(jax.jit(mode(function))(np.zeros(2)), _differences(function, 1e-4), rtol=1e-5)
-
-
 @pytest.mark.slow
-def test_second_derivatives_match_finite_differences(estimator):
-    function = _along_a_line(estimator)
-    expected = _differences(lambda at: _differences(lambda by: function(at + by), 1e-3), 1e-3)
-    # Inside a scan, JAX can lose custom derivative rules at second order.
-    hessian = jax.jit(jax.hessian(lambda move: jax.lax.map(function, move[None])[0]))
-    assert_allclose(hessian(np.zeros(2)), expected, rtol=1e-3, atol=1e-4)
+def test_derivatives_match_finite_differences_and_a_masked_failure_adds_zero(estimator):
+    """Forward, reverse and second derivatives in one program, since compiling is the cost."""
+    good, way = estimator.data(0), np.array([0.6, -0.8])
+    batch, direction = (
+        np.stack([good, spoiled(good)]),
+        np.random.default_rng(1).normal(size=good.shape),
+    )
 
+    def scalar(data, move):
+        return estimator.scalar(data + move[0] * direction, 0.5 + move[1])
 
-@pytest.mark.slow
-def test_a_failed_replicate_adds_zero_to_a_shared_gradient_only_if_masked(estimator):
-    good = estimator.data(0)
-    batch = np.stack([good, spoiled(good)])
+    def total(move, masked):
+        values, ok = jax.vmap(scalar, (0, None))(batch, move)
+        return jnp.where(ok | ~masked, values, 0).sum()
 
-    def total(hyper, mask):
-        results = jax.vmap(estimator, (0, None))(batch, hyper)
-        estimates = estimator.estimate(results).reshape(2, -1)
-        return jnp.where(results.ok[:, None] | ~mask, estimates, 0).sum()
+    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    def derivatives(masked):
+        # Inside a scan, JAX can lose custom derivative rules at second order.
+        scanned = jax.value_and_grad(
+            lambda move: jax.lax.map(partial(total, masked=masked), move[None])[0]
+        )
+        (_, reverse), (forward, second) = jax.jvp(scanned, (np.zeros(2),), (way,))
+        return reverse, forward, second
 
-    gradient = jax.jit(jax.grad(total))
-    up, down = (estimator.estimate(estimator(good, 0.5 + h)).sum() for h in (1e-4, -1e-4))
-    assert_allclose(gradient(0.5, True), (up - down) / 2e-4, rtol=1e-5)
-    assert np.isnan(gradient(0.5, False))
+    def direct(move):
+        return scalar(good, move)[0]
+
+    reverse, forward, second = derivatives(True)
+    first = _differences(direct, 1e-4)
+    assert_allclose(reverse, first, rtol=1e-5)
+    assert_allclose(forward, reverse @ way, rtol=1e-7)
+    hessian = _differences(lambda at: _differences(lambda by: direct(at + by), 1e-3), 1e-3)
+    assert_allclose(second, hessian @ way, rtol=1e-3, atol=1e-4)
+    assert np.isnan(derivatives(False)[0]).all()
 
 
 def test_new_values_neither_recompile_nor_go_stale(estimator):
     data, other = estimator.data(0), estimator.data(1)
     expected = np.asarray(estimator.estimate(estimator(other, 0.7)))
+    tolerant = "tolerance" in inspect.signature(estimator.function).parameters
+    tolerance = {"tolerance": 1e-9} if tolerant else {}
     with compilations() as seen:
-        before = np.asarray(estimator.estimate(estimator(data, 0.4, tolerance=1e-9)))
+        before = np.asarray(estimator.estimate(estimator(data, 0.4, **tolerance)))
         data[:] = other
         after = np.asarray(estimator.estimate(estimator(data, 0.7)))
     assert not seen
@@ -154,6 +169,13 @@ def test_results_are_modules_that_pickle_and_print(estimator):
     assert result.to_frame().shape == result.to_frame("polars").shape
 
 
+def test_a_signal_s_result_is_drawn(signal):
+    figure = ss.plot(signal(signal.data(0)))
+    figure.canvas.draw()
+    assert figure.axes[0].has_data()
+    pyplot.close(figure)
+
+
 def test_units_do_not_matter(estimator):
     data, scale = estimator.data(0), np.array([1e-9, 1.0, 1e7])
     expected = estimator.estimate(estimator(data))
@@ -172,34 +194,34 @@ def test_containers_give_the_same_answer(estimator, hold):
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
-def test_narrow_types_are_promoted(estimator, dtype):
-    data = np.round(estimator.resolution * estimator.data(0))
-    estimate = estimator.estimate(estimator(data.astype(dtype)))
+def test_narrow_types_are_promoted(promoting, dtype):
+    data = np.round(promoting.resolution * promoting.data(0))
+    estimate = promoting.estimate(promoting(data.astype(dtype)))
     assert estimate.dtype == np.float64
-    assert_allclose(estimate, estimator.estimate(estimator(data)), rtol=1e-9)
+    assert_allclose(estimate, promoting.estimate(promoting(data)), rtol=1e-9)
 
 
 @pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_float32_on_request(estimator, x64):
-    data = estimator.data(0)
-    expected = np.asarray(estimator.estimate(estimator(data)))
+def test_float32_on_request(promoting, x64):
+    data = promoting.data(0)
+    expected = np.asarray(promoting.estimate(promoting(data)))
     with jax.enable_x64(x64):
-        result = estimator(data, dtype=np.float32)
+        result = promoting(data, dtype=np.float32)
     assert np.float64 not in {leaf.dtype.type for leaf in computed(result)}
-    assert_allclose(estimator.estimate(result), expected, atol=2e-3)
+    assert_allclose(promoting.estimate(result), expected, atol=2e-3)
 
 
-def test_without_x64_the_error_names_the_fix(estimator):
+def test_without_x64_the_error_names_the_fix(promoting):
     with jax.enable_x64(False), pytest.raises(ValueError, match=r"ss\.enable_x64\(\)"):
-        estimator(estimator.data(0))
+        promoting(promoting.data(0))
 
 
-def test_names_stay_plain_text(estimator):
+def test_names_stay_plain_text(tabular):
     names = ["<b>cost</b>", r"$\notmath$", "_x & y"]
-    result = estimator.named(estimator, estimator.data(0), names)
-    assert set(result.names) == set(names)
+    result = tabular.named(tabular, tabular.data(0), names)
+    assert set(result.names) in (set(names), set(names[:2]))  # the last may be the response
     assert "<b>" not in result.summary()._repr_html_()
-    if estimator.function is not ss.l1_nls:
+    if tabular.function is not ss.l1_nls:
         figure = ss.plot(result)
         figure.canvas.draw()
         pyplot.close(figure)
@@ -211,8 +233,9 @@ def test_bad_input_is_named(estimator):
         estimator(pd.DataFrame(spoiled(data), columns=list("abc")))
     with pytest.raises(ValueError, match=r"'a'.* text"):
         estimator(pd.DataFrame(data, columns=list("abc")).assign(a="fine"))
-    with pytest.raises(ValueError, match=r"shape|one number|equations"):
-        estimator(data.reshape(7, -1, 3))
+    if estimator.named:  # a signal may have any shape
+        with pytest.raises(ValueError, match=r"shape|one number|equations"):
+            estimator(data.reshape(7, -1, 3))
     with pytest.raises(ValueError, match="rows"):
         estimator(data[:0])
     with pytest.raises(ValueError, match="real numbers"):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -14,12 +14,18 @@ from jax.core import Tracer
 from jax.tree_util import tree_leaves
 
 State = TypeVar("State")
+Function = TypeVar("Function", bound=Callable)
 CHUNK = 32_768  # numbers that stay in the cache, with their temporaries
 
 
 def is_traced(*trees: Any) -> bool:
     """Whether any value is hidden from Python by a JAX transformation."""
     return any(issubclass(kind, Tracer) for kind in set(map(type, tree_leaves(trees))))
+
+
+def compiled_method(method: Function) -> Function:
+    """`jit` for a method of a hashable object."""
+    return cast(Function, jax.jit(method, static_argnums=0))
 
 
 def choose(condition: Array, yes: State, no: State) -> State:

@@ -37,6 +37,7 @@ class Status(enum.IntEnum):
     TOO_FEW_ATOMS = 14
     NOT_NATURAL = 15
     TOO_MANY_COLUMNS = 16
+    ILL_CONDITIONED = 17
 
     @property
     def cause(self) -> str:
@@ -69,6 +70,8 @@ _CAUSES = {
     Status.TOO_FEW_ATOMS: "The observations spread too widely for the prior's atoms. Raise "
     "capacity=, or check that the noise is not understated.",
     Status.NOT_NATURAL: "The family is not h(x) exp(eta x - A(eta)) in its first argument, eta.",
+    Status.ILL_CONDITIONED: "At the smallest penalties, the columns in the fit are too nearly "
+    "collinear to solve for. Use larger penalties, or add l2=. In float32, use float64.",
     Status.TOO_MANY_COLUMNS: "More columns enter the fit than there is room for. Raise capacity=, "
     "or use larger penalties.",
 }

@@ -76,8 +76,19 @@ def assemble(title: str, curves: Curves, y: Array, sigma: Array, fit: Callable |
         (Noise(sigma).suits(y) & (levels >= 0).all(), Status.BAD_INPUT),
         (jnp.isfinite(risk), Status.NOT_FINITE),
     )
-    numbers = levels, risk, divergence + boundary, divergence, uncorrected, rss, level
-    return RiskPath(*numbers, None if fit is None else fit(level), sigma, status, title)
+    return RiskPath(
+        levels=levels,
+        risk=risk,
+        df=divergence + boundary,
+        divergence=divergence,
+        uncorrected=uncorrected,
+        rss=rss,
+        level=level,
+        fitted=None if fit is None else fit(level),
+        sigma=sigma,
+        status=status,
+        title=title,
+    )
 
 
 def read_levels(levels: Any, dtype: Any) -> Any:
@@ -150,8 +161,8 @@ class _Knots:
         real &= squares > 0
         spread = sigma * jnp.sqrt(jnp.where(real, squares, 1))
         boundary = boundary_term(knots, jnp.where(real, weights, 0), levels, spread)
-        smooth = family.each(point, levels.reshape(-1), cost=self.probes or y.size)
-        curves = Curves(levels, *(x.reshape(levels.shape) for x in smooth), boundary)
+        rss, df = family.each(point, levels.reshape(-1), cost=self.probes or y.size)
+        curves = Curves(levels, rss.reshape(levels.shape), df.reshape(levels.shape), boundary)
 
         def fit(level: Array) -> Array:
             return family.at(level)(y).reshape(signal.shape)

@@ -63,14 +63,14 @@ class Descent:
         return Terrain(sizes[0] != 0, (sizes[-1] > 2e-3 * sizes[0]) & (not self.continuous))
 
     def __call__(
-        self, family: Estimator, y: Array, noise: Noise, domain: tuple, terrain: Any, key: Array
+        self, family: Estimator, y: Array, noise: Noise, domain: tuple, terrain: Terrain, key: Array
     ) -> tuple[Any, Array]:
         """The parameters, and the criterion at each step."""
         import optax
 
         start, lower, upper = domain
         scale, total = self._scale(start), noise.total(y.size)
-        pairs = int(np.clip(1024 // y.size, 1, 4))
+        pairs = int(np.clip(1024 // y.size, 1, 3))
         own = self.optimizer is None
         rate = optax.cosine_decay_schedule(RATE, self.steps)
         optimizer = optax.adam(rate, b2=0.95, eps=0, eps_root=1e-24) if own else self.optimizer
@@ -83,12 +83,20 @@ class Descent:
             covariance = perturbed(fit, y, noise, key, pairs).value[1]
             return (jnp.sum((y - fit(y)) ** 2) + 2 * covariance) / total - 1
 
-        def across_jumps(u: Array, key: Array) -> tuple[Array, Array]:
-            """Along one random direction, a difference replaces the slope that autodiff finds."""
-            signs = random_signs(jax.random.fold_in(key, pairs), len(u), u.dtype)
+        def measure(u: Array, turn: Array) -> tuple[Array, Array]:
+            """The criterion and its slope, from two looks.
+
+            If the family jumps, they share their draws and stand apart in a random direction, along
+            which their difference replaces the slope that autodiff finds.
+            """
+            signs = terrain.jumps * random_signs(jax.random.fold_in(key, 3 * turn), len(u), u.dtype)
             span = SPAN * (1 if own else scale + jnp.abs(u))
-            ends = u + jnp.stack([span * signs, -span * signs])
-            values, slopes = lax.map(lambda u: jax.value_and_grad(criterion)(u, key), ends)
+
+            def look(side: Array) -> tuple[Array, Array]:
+                draws = jax.random.fold_in(key, 3 * turn + 1 + (side > 0) * ~terrain.jumps)
+                return jax.value_and_grad(criterion)(u + side * span * signs, draws)
+
+            values, slopes = lax.map(look, np.array([1, -1], u.dtype))
             slope = slopes.mean(axis=0)
             unseen = (values[0] - values[1]) / 2 - slope @ (span * signs)
             return values.mean(), slope + unseen * signs / span
@@ -97,14 +105,10 @@ class Descent:
             jnp.arcsinh(x / scale) if own else x for x in lax.stop_gradient((lower, upper))
         )
 
-        def step(state: tuple, key: Array) -> tuple[tuple, Array]:
+        @jax.checkpoint
+        def step(state: tuple, turn: Array) -> tuple[tuple, Array]:
             u, last, memory = state
-            plain = jax.value_and_grad(criterion)
-            value, slope = (
-                plain(u, key)
-                if self.continuous
-                else lax.cond(terrain.jumps, across_jumps, plain, u, key)
-            )
+            value, slope = measure(u, turn)
             trees = map(self.layout.unflatten, (slope, u))
             update, following = optimizer.update(next(trees), memory, next(trees))
             moved = u + jnp.concatenate([x.ravel() for x in jax.tree.leaves(update)])
@@ -116,5 +120,5 @@ class Descent:
 
         first = jnp.arcsinh(start / scale) if own else start
         state = first, first, optimizer.init(self.layout.unflatten(first))
-        (_, last, _), history = lax.scan(step, state, jax.random.split(key, self.steps))
+        (_, last, _), history = lax.scan(step, state, jnp.arange(self.steps))
         return params_at(last), history

@@ -116,7 +116,7 @@ def tweedie(
     if constant.ndim:
         raise ValueError(f"{needed[0]} must be one number, got shape {constant.shape}.")
     known = None if marginal is None else stage(marginal, _number, scalar)
-    ordered = (jnp if is_traced(x) else np).sort(x.ravel()) if name and not known else None
+    ordered: Any = (jnp if is_traced(x) else np).sort(x.ravel()) if name and not known else None
     task = _Task(density, x, constant, atoms, known, ordered)
 
     def attempt(size: int) -> Posterior:
@@ -166,6 +166,10 @@ def _mixture(logpdf: Callable, atoms: Array, points: Array, counts: Array) -> Ar
     return lax.scan(step, jnp.full_like(atoms, 1 / len(atoms)), length=EM_STEPS)[0]
 
 
+def _mixed(logpdf: Callable, atoms: Array, log_masses: Array, x: Array) -> Array:
+    return logsumexp(log_masses + jax.vmap(logpdf, (0, None))(atoms, x))
+
+
 @dataclass(frozen=True)
 class _Plan:
     name: str | None
@@ -179,31 +183,32 @@ class _Plan:
         checks.append(((c > 0) & (c < jnp.inf), Status.BAD_INPUT))
         points, counts = x, jnp.ones_like(x)
         if family and task.ordered is not None:
-            grid, counts, spacing = _binned(family.steady(task.ordered, c), self.size)
-            atoms = family.atom(points := family.observed(grid, c), c)
+            grid, binned, spacing = _binned(family.steady(task.ordered, c), self.size)
+            atoms = family.atom(centres := family.observed(grid, c), c)
+            points, counts = (centres, binned) if len(x) > 2 * self.size else (points, counts)
             checks.append((spacing <= WIDEST_SPACING, Status.TOO_FEW_ATOMS))
         elif atoms is not None:
             excess = jax.vmap(lambda eta: jax.grad(logpdf, 1)(eta, x[0]) - eta)(atoms)
             checks.append((~(jnp.ptp(excess) > 1e-4 * jnp.ptp(atoms)), Status.NOT_NATURAL))
         marginal: Any = task.marginal
         if marginal is None and atoms is not None:
-            logs = jnp.log(masses := _mixture(logpdf, atoms, points, counts))
-
-            def marginal(x: Array) -> Array:
-                return logsumexp(logs + jax.vmap(logpdf, (0, None))(atoms, x))
-
+            masses = _mixture(logpdf, atoms, points, counts)
+            marginal = partial(_mixed, logpdf, atoms, jnp.log(masses))
         moments = partial(self._moments, marginal, logpdf, c, atoms)
-        mean, variance, density = mapped(moments, x, max(ROOM // 8 // np.size(masses), 1))
+        mean, variance, density = mapped(moments, x, max(ROOM // 8 // self.size, 1))
         status = first_failure(*checks, (jnp.isfinite(mean + variance), Status.NOT_FINITE))
-        columns = (a.reshape(task.x.shape) for a in (x, mean, jnp.maximum(variance, 0), density))
-        prior = (None, None) if masses is None else (atoms, masses)
         return Posterior(
-            *columns, *prior, status, family.parameter if family else "natural parameter"
+            x=task.x,
+            mean=mean.reshape(task.x.shape),
+            variance=jnp.maximum(variance, 0).reshape(task.x.shape),
+            log_marginal=density.reshape(task.x.shape),
+            atoms=None if masses is None else atoms,
+            masses=masses,
+            status=status,
+            parameter=family.parameter if family else "natural parameter",
         )
 
-    def _moments(
-        self, marginal: Callable, logpdf: Callable, c: Array, atoms: Any, x: Array
-    ) -> tuple:
+    def _moments(self, marginal: Any, logpdf: Callable, c: Array, atoms: Any, x: Array) -> tuple:
         if self.name == "poisson":  # for exp(eta), ratios take the place of derivatives
             here, above, further = jax.vmap(marginal)(x + jnp.arange(3, dtype=x.dtype))
             mean = (x + 1) * jnp.exp(above - here)

@@ -132,5 +132,5 @@ def _survey(program: Program) -> tuple[Mode, int]:
     sizes = [getattr(x.aval, "size", 1) for equation in equations for x in equation.outvars]
     # A batch of loops runs as long as the slowest and takes every branch; only a GPU gains by it.
     alone = "while" in names and jax.default_backend() == "cpu"
-    room = 1 if alone else max(ROOM // max(inputs[-1].size, *sizes, 1), 1)
+    room = 1 if alone else max(ROOM // max([1, *sizes]), 1)
     return "reverse" if "custom_lin" in derived else "forward", room

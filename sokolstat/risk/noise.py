@@ -66,7 +66,8 @@ def read_noise(y: Any, sigma: Any, noise_cov: Any) -> Noise:
             f"sigma has shape {sigma.shape}, but y has shape {y.shape}. Give one number, or y's "
             "shape with 1 for any shared axis. A covariance matrix goes in noise_cov=."
         )
-    return Noise((jnp if is_traced(sigma) else np).broadcast_to(sigma, y.shape).reshape(-1))
+    xp: Any = jnp if is_traced(sigma) else np
+    return Noise(xp.broadcast_to(sigma, y.shape).reshape(-1))
 
 
 def _factor(covariance: Any, size: int) -> Any:

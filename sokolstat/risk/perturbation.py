@@ -39,7 +39,7 @@ def _difference(fits: Array) -> Array:
 
 
 def jumps(estimator: Estimator, y: Array, noise: Noise, white: Array, turn: Array) -> Array:
-    """What `finite_step` sees and autodiff does not; on average zero if the estimator is continuous.
+    """What `finite_step` sees and autodiff does not: on average zero, unless the fit jumps.
 
     The slope is integrated by a rule that is exact to degree six. One more node, spread evenly
     over the turns, removes the bias that a kink would leave.

@@ -43,7 +43,9 @@ def traces(
     estimator: Estimator, y: Array, noise: Noise, probes: int | None, key: Array | None
 ) -> tuple[Sums, Array]:
     """tr(J) and tr(C J) for the noise covariance C, and the squared Frobenius norm of L' J L."""
-    turns = probes or y.size
+    turns, one = probes or y.size, jnp.ones((), y.dtype)
+    # With one scale for all entries, one trace serves for both.
+    plain, level = (noise, one) if noise.root.ndim else (Noise(one), noise.root)
     batches = -(-turns // estimator.room)
     index = jnp.arange(batches * -(-turns // batches)).reshape(batches, -1)
 
@@ -52,18 +54,21 @@ def traces(
             white = jax.nn.one_hot(k, y.size, dtype=y.dtype)
         else:
             white = random_signs(jax.random.fold_in(key, k), y.size, y.dtype) * (k < probes)
-        views = noise.views(estimator.image(y, noise.colour(white)))
-        terms = jnp.stack([white * view for view in views])
-        return terms if probes else terms.sum(axis=1), (terms**2).sum(axis=1), views[1] @ views[1]
+        views = plain.views(estimator.image(y, plain.colour(white)))
+        terms = [white * view for view in (views if noise.root.ndim else views[:1])]
+        squares = jnp.stack([jnp.sum(x**2) for x in (*terms, views[1])])
+        return terms if probes else list(map(jnp.sum, terms)), squares
 
     @jax.checkpoint
     def batch(index: Array) -> tuple:
         return jax.tree.map(lambda x: x.sum(axis=0), jax.vmap(probe)(index))
 
-    sums, squares, norm = total(batch, index)
-    if probes is None:
-        return Sums(sums, jnp.zeros_like(sums)), norm
-    # Entry by entry, two probes already give a precise variance. Doubled, it is that of their sum
-    # if J is symmetric, and a bound otherwise.
-    scatter = jnp.maximum(squares - (sums**2).sum(axis=1) / probes, 0)
-    return Sums(sums.sum(axis=1) / probes, 2 * scatter / (probes * (probes - 1))), norm / probes
+    sums, squares = total(batch, index)
+    value, variance = jnp.stack(list(map(jnp.sum, sums))), jnp.zeros(1, y.dtype)
+    if probes:
+        # Entry by entry, two probes already give a precise variance. Doubled, it is that of their
+        # sum if J is symmetric, and a bound otherwise.
+        scatter = squares[:-1] - jnp.stack([jnp.sum(x**2) for x in sums]) / probes
+        variance = 2 * jnp.maximum(scatter, 0) / (probes - 1)
+    gains, count = jnp.stack([jnp.ones_like(level), level**2]), probes or 1
+    return Sums(gains * value / count, gains**2 * variance / count), level**4 * squares[-1] / count

@@ -77,4 +77,5 @@ class _Plan:
         status = first_failure(
             (noise.suits(mean), Status.BAD_INPUT), (jnp.isfinite(values), Status.NOT_FINITE)
         )
-        return Simulated(*numbers, *[None] * (8 - len(numbers)), status=status)
+        fields: Any = *numbers, *[None] * (8 - len(numbers)), status
+        return Simulated(*fields)

@@ -117,7 +117,7 @@ class Plan:
     pairs: int
 
     def __call__(self, task: Task) -> Risk:
-        estimator, y, noise, key = task
+        estimator, y, noise, _ = task
         fitted = estimator(y)
         smooth, whole, norm = self._sums(task)
         rss, total = jnp.sum((y - fitted) ** 2), noise.total(y.size)
@@ -130,8 +130,18 @@ class Plan:
         status = first_failure(
             (noise.suits(y), Status.BAD_INPUT), (jnp.isfinite(risk), Status.NOT_FINITE)
         )
-        numbers = risk, whole.value[0], rss, divergence, uncorrected, 2 * covariance_se, df_se
-        return Risk(fitted.reshape(self.shape), *numbers, error, status)
+        return Risk(
+            fitted=fitted.reshape(self.shape),
+            risk=risk,
+            df=whole.value[0],
+            rss=rss,
+            divergence=divergence,
+            uncorrected=uncorrected,
+            risk_se=2 * covariance_se,
+            df_se=df_se,
+            error=error,
+            status=status,
+        )
 
     def _sums(self, task: Task) -> tuple[Sums | None, Sums, Array | None]:
         estimator, y, noise, key = task

@@ -31,7 +31,7 @@ def _read(y: Any, name: str, sigma: Any, levels: Any, dtype: DTypeLike | None) -
 
 def _sizes(y: Any) -> Any:
     """The sorted absolute values. On a CPU, NumPy sorts twenty times faster."""
-    xp = jnp if is_traced(y) or (isinstance(y, Array) and y.device.platform != "cpu") else np
+    xp = jnp if is_traced(y) or jax.default_backend() != "cpu" else np
     return xp.sort(xp.abs(xp.asarray(y)).ravel())
 
 

@@ -156,7 +156,7 @@ class _Plan:
     def __call__(self, search: Search) -> Tuned:
         family, y, noise, key, domain = search
         scouting, searching, assessing, repeating = jax.random.split(key, 4)
-        terrain = self.method.scout(family, y, domain, scouting) if self.method else None
+        terrain: Any = self.method.scout(family, y, domain, scouting) if self.method else None
 
         def choose(family: Estimator, y: Array) -> tuple[Any, Array]:
             if self.method:
@@ -183,8 +183,17 @@ class _Plan:
             chosen.status,
             (jnp.asarray(terrain is None or terrain.responds), Status.NO_EFFECT),
         )
-        grid = None if self.method else domain
-        return Tuned(params, chosen.fitted, risk, df, risk_se, chosen.risk, history, grid, status)
+        return Tuned(
+            params=params,
+            fitted=chosen.fitted,
+            risk=risk,
+            df=df,
+            risk_se=risk_se,
+            optimistic=chosen.risk,
+            history=history,
+            grid=None if self.method else domain,
+            status=status,
+        )
 
 
 def _best_of(family: Estimator, y: Array, noise: Noise, grid: Any, key: Array) -> tuple[Any, Array]:

@@ -47,7 +47,7 @@ class Path(NamedTuple):
 
 
 class _Walk(NamedTuple):
-    index: Array  # the active columns, padded
+    columns: Array  # the active columns, padded
     signs: Array
     gram: Array  # theirs, at unit length
     level: Array
@@ -78,7 +78,7 @@ def _ceiling(dtype: jnp.dtype) -> float:
 class _Working(NamedTuple):
     """The active columns' slots, and then the candidates'."""
 
-    index: Array
+    columns: Array
     real: Array  # False for padding
     units: Array
     weights: Array
@@ -87,11 +87,11 @@ class _Working(NamedTuple):
 
 
 def _working_set(course: _Course, walk: _Walk, width: int) -> _Working:
-    (loss, _, l2), k = course.lasso, len(walk.index)
-    active = jnp.where(walk.signs != 0, walk.index, len(l2))
+    (loss, _, l2), k = course.lasso, len(walk.columns)
+    active = jnp.where(walk.signs != 0, walk.columns, len(l2))
     eligible = jnp.isfinite(course.weights).at[active].set(False, mode="drop")
     candidates = lax.top_k(jnp.where(eligible, walk.priority, -jnp.inf), width)[1]
-    index = jnp.concatenate([walk.index, candidates.astype(int)])
+    index = jnp.concatenate([walk.columns, candidates.astype(int)])
     real = jnp.concatenate([walk.signs != 0, eligible[candidates]])
     units, taken = jnp.where(real, course.units[index], 0), loss.take(index)
     cross = loss.cross(taken, index, k) + jnp.eye(width, k + width, k, units.dtype) * l2[index]
@@ -158,9 +158,11 @@ def _priorities(course: _Course, check: _Check, first: Array, stop: Array) -> Ar
 
 
 def _round(course: _Course, enough: Array, walk: _Walk) -> _Walk:
-    loss, k, total = course.lasso.loss, len(walk.index), len(course.levels)
+    loss, k, total = course.lasso.loss, len(walk.columns), len(course.levels)
     width, room, points = (128, 64, 30) if k <= STAGES[0] else (256, 160, 16)
-    points = min(128 if isinstance(loss, Moments) else points, total)
+    if isinstance(loss, Moments) and k <= STAGES[1]:  # checks are cheap, and candidates few
+        width, room, points = 128, 96, 64
+    points = min(points, total)
 
     working = _working_set(course, walk, width := min(width, len(course.units)))
     index, real, units, weights, _, cross = working
@@ -248,21 +250,22 @@ def solve(
         zero,
     )
 
+    def exact(walk: _Walk) -> Array:
+        return (walk.stalls < MOST_STALLS) & (walk.error <= eps**0.4 * size)
+
     def going(most: Array, walk: _Walk) -> Array:
-        alive = (walk.stalls < MOST_STALLS) & (walk.error < jnp.inf)
-        return alive & (walk.done < len(levels)) & (jnp.abs(walk.signs).sum() < most)
+        return exact(walk) & (walk.done < len(levels)) & (jnp.abs(walk.signs).sum() < most)
 
     for k in [*(k for k in STAGES if 1.4 * k < capacity), capacity]:
-        extra = (0, k - len(walk.index))
+        extra = (0, k - len(walk.columns))
         index, signs, gram = (jnp.pad(x, extra) for x in walk[:3])
         most = jnp.minimum(enough, k + (complete and k == capacity))
         leave = most if k == capacity else jnp.minimum(most, k - 24)
-        walk = walk._replace(index=index, signs=signs, gram=gram)
+        walk = walk._replace(columns=index, signs=signs, gram=gram)
         walk = lax.while_loop(partial(going, leave), partial(_round, course, most), walk)
 
-    exact = (walk.stalls < MOST_STALLS) & (walk.error <= eps**0.4 * size)
     status = first_failure(
-        (exact & ((walk.knot_count <= room) | (not knots)), Status.NOT_CONVERGED),
+        (exact(walk) & ((walk.knot_count <= room) | (not knots)), Status.ILL_CONDITIONED),
         ((walk.done == len(levels)) | (enough <= capacity), Status.TOO_MANY_COLUMNS),
     )
     return Path(walk.coefs, jnp.argsort(rows) < walk.done, walk.knots, status)

@@ -13,7 +13,6 @@ from jax import Array, lax
 
 from sokolstat.core.linalg import inverse_root
 
-
 SMALL, BORDER = 448, 24
 
 
@@ -28,14 +27,15 @@ class Segments(NamedTuple):
 
 
 class _State(NamedTuple):
+    """A knot costs little but the dispatch of its operations, so its numbers share few arrays."""
+
     turn: Array
     vectors: Array  # base, slope, signs and the tableau's diagonal
-    history: Array
+    history: Array  # of the first three
     factors: Array
-    tops: Array
-    pivots: Array
-    slots: Array
-    steady: Array
+    marks: Array  # each knot's level, slot and pivot, and the number of active columns after it
+    slot: Array  # of the next knot
+    level: Array
 
 
 def _whitener(gram: Array, active: Array) -> Array:
@@ -98,68 +98,60 @@ def follow(
     (matrix, base, slope), (start, floor), (budget, enough, most) = swept, span, limits
     eps, slots = float(jnp.finfo(base.dtype).eps), jnp.arange(len(base))
 
-    def event(vectors: Array, level: Array) -> tuple[Array, Array]:
+    def event(vectors: Array, level: Array, count: Array) -> tuple[Array, Array]:
         base, slope, signs, diagonal = vectors
         side = jnp.where(signs == 0, jnp.sign(base), -signs)
         rate = jnp.where(signs == 0, weights, 0) + side * slope
         # A column that depends on the active ones has no pull left at zero, and never enters.
-        allowed = (diagonal > 400 * eps) & (weights < jnp.inf) & (jnp.abs(signs).sum() < most)
+        allowed = (diagonal > 400 * eps) & (weights < jnp.inf) & (count < most)
         moves = (side * base > tolerance) & jnp.where(signs == 0, allowed, weights > 0)
         at = side * base / rate
         # Ties go to the first column, which cannot cycle (Murty's rule).
         at = jnp.where((rate <= 0) | (at > level * (1 - 50 * eps)), level, at)
         at = jnp.where((signs == 0) & allowed & (weights == 0), level, jnp.where(moves, at, -1))
-        j = jnp.argmax(at)
-        return j, at[j]
+        return (j := jnp.argmax(at)), _item(at, j)
 
-    def pivot(carry: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
-        state, j, level = carry
-        here, turn = slots == j, state.turn + 1
-        base, slope, signs, diagonal = state.vectors
-        value, rate, old, size = state.vectors[:, j]
+    def pivot(state: _State) -> _State:
+        turn, (base, slope, signs, diagonal), j = state.turn + 1, state.vectors, state.slot
+        here, (value, rate, old, size) = slots == j, _item(state.vectors, j, 1)
         new = jnp.where(old == 0, jnp.where(value < 0, -1, 1), 0).astype(base.dtype)
-        way = 2 * jnp.abs(new) - 1
-        rate += new * weights[j]
-        column = matrix[j] - (state.factors[:, j] / state.pivots) @ state.factors
-        column = jnp.where(here, size - way, column)
+        way, weight = 2 * jnp.abs(new) - 1, _item(weights, j)
+        column = _item(matrix, j) - (_item(state.factors, j, 1) / state.marks[:, 2]) @ state.factors
+        column, rate, gain = jnp.where(here, size - way, column), rate + new * weight, 1 / size
         vectors = jnp.stack(
             [
-                jnp.where(here, way * value / size, base - column * (value / size)),
-                jnp.where(
-                    here, way * rate / size - old * weights[j], slope - column * (rate / size)
-                ),
+                jnp.where(here, way * value * gain, base - column * value * gain),
+                jnp.where(here, way * rate * gain - old * weight, slope - column * rate * gain),
                 jnp.where(here, new, signs),
-                jnp.where(here, -1 / size, diagonal - column**2 / size),
+                jnp.where(here, -gain, diagonal - column**2 * gain),
             ]
         )
-        state = _State(
-            turn,
-            vectors,
-            state.history.at[turn].set(vectors[:3]),
-            state.factors.at[turn - 1].set(column),
-            state.tops.at[turn].set(level),
-            state.pivots.at[turn - 1].set(size),
-            state.slots.at[turn].set(j),
-            jnp.abs(size) ** way > eps**0.35,
+        count = _item(state.marks, state.turn)[3] + way
+        rows = vectors[:3], column, jnp.stack([state.level, j.astype(base.dtype), size, count])
+        buffers = (
+            lax.dynamic_update_index_in_dim(buffer, row, turn, 0, allow_negative_indices=False)
+            for buffer, row in zip(state[2:5], rows, strict=True)
         )
-        return state, *event(vectors, level)
+        return _State._make([turn, vectors, *buffers, *event(vectors, state.level, count)])
 
-    def more(carry: tuple[_State, Array, Array]) -> Array:
-        state, _, level = carry
-        open_ = (state.turn < budget) & (jnp.abs(state.vectors[2]).sum() < enough)
-        return state.steady & open_ & (level > floor)
+    def steady(state: _State) -> Array:
+        size = _item(state.marks, state.turn)[2]  # positive as a column enters
+        return (size > eps**0.35) | (size < 0) & (size > -(eps**-0.35))
 
-    vectors = jnp.stack([base, slope, signs, jnp.diag(matrix)])
-    state = _State(
-        jnp.array(0),
-        vectors,
-        jnp.broadcast_to(vectors[:3], (room + 1, 3, len(base))),
-        jnp.zeros((room, len(base)), base.dtype),
-        jnp.full(room + 1, -1, base.dtype).at[0].set(start),
-        jnp.ones(room, base.dtype),
-        jnp.zeros(room + 1, int),
-        jnp.array(True),
-    )
-    state, _, end = lax.while_loop(more, pivot, (state, *event(vectors, start)))
-    segments = Segments(*state.history.swapaxes(0, 1), state.tops, state.slots)
-    return segments, state.turn, jnp.where(state.steady, end, state.tops[state.turn])
+    def more(state: _State) -> Array:
+        open_ = (state.turn < budget) & (_item(state.marks, state.turn)[3] < enough)
+        return steady(state) & open_ & (state.level > floor)
+
+    vectors, count = jnp.stack([base, slope, signs, jnp.diag(matrix)]), jnp.abs(signs).sum()
+    marks = jnp.tile(jnp.array([-1, 0, 1, count], base.dtype), (room + 1, 1)).at[0, 0].set(start)
+    history = jnp.broadcast_to(vectors[:3], (room + 1, 3, len(base)))
+    factors = jnp.zeros((room + 1, len(base)), base.dtype)
+    state = _State(jnp.array(0), vectors, history, factors, marks, *event(vectors, start, count))
+    state = lax.while_loop(more, pivot, state)
+    base, slope, signs = state.history.swapaxes(0, 1)
+    segments = Segments(base, slope, signs, state.marks[:, 0], state.marks[:, 1].astype(int))
+    return segments, state.turn, jnp.where(steady(state), state.level, segments.top[state.turn])
+
+
+def _item(array: Array, index: Array, axis: int = 0) -> Array:
+    return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)

@@ -12,6 +12,7 @@ from sokolstat.core.options import count, levels_of, require_choice
 from sokolstat.core.precision import require, working_dtype
 from sokolstat.core.status import Status, guarded, peek, settle
 from sokolstat.risk.noise import one_scale
+from sokolstat.sparse.folds import even_folds
 from sokolstat.sparse.linear_results import CRITERIA
 from sokolstat.sparse.selection import Inputs, Method, Plan
 from sokolstat.sparse.table import (
@@ -22,8 +23,6 @@ from sokolstat.sparse.table import (
     read_data,
     require_complete,
 )
-
-GOLDEN = (5**0.5 - 1) / 2
 
 
 class Request(NamedTuple):
@@ -100,9 +99,7 @@ def _folds(folds: Any, X: Any, rows: int) -> tuple[Any, int]:
     if np.ndim(folds):
         codes = frames.codes({"folds": np.asarray(read_column(folds, "folds", X, rows))}, rows)
     else:
-        # The golden ratio spreads each fold evenly over sorted rows, and over any repeating layout.
-        number = min(10 if folds is None else count(folds, "folds", 2), rows)
-        codes = np.argsort(np.argsort(np.arange(rows) * GOLDEN % 1)) * number // rows
+        codes = even_folds(rows, 10 if folds is None else count(folds, "folds", 2))
     if not codes.any():
         raise ValueError("Cross-validation needs two or more folds.")
     return codes, int(codes.max()) + 1

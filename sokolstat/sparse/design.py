@@ -21,7 +21,7 @@ class Design(NamedTuple):
     x_mean: Array
     y_mean: Array
     spread: Array  # each column's deviation about its mean, if there is one; zero if constant
-    count: Array  # of rows with weight
+    size: Array  # the number of rows with weight
 
     @property
     def valid(self) -> Array:

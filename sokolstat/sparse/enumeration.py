@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sokolstat.core.loops import compiled_method
 from sokolstat.core.status import first_failure
 from sokolstat.sparse.design import Design
 from sokolstat.sparse.selection import Method, Points
@@ -59,15 +60,15 @@ class BestSubset(Method):
     def axis(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
         return "size" if self.by_size else "penalty"
 
-    @partial(jax.jit, static_argnums=(0, 3))
+    @compiled_method
     def prepare(self, design: Design, settings: None, rows: int) -> _Problem:
-        target = design.loss.target * design.units * jnp.sqrt(design.count)
+        target = design.loss.target * design.units * jnp.sqrt(design.size)
         return _Problem(design.gram(), target, design)
 
     def grid(self, problem: _Problem, sigma: Array | None) -> Array:
         return jnp.asarray(np.arange(problem.design.loss.most + 1, dtype=problem.gram.dtype))
 
-    @partial(jax.jit, static_argnums=0)
+    @compiled_method
     def points(self, problem: _Problem, levels: Array, sigma: Array | None) -> Points:
         gram, target, design = problem
         sums, pull, (sizes, sound) = jax.vjp(partial(_explained, gram), target, has_aux=True)
@@ -78,7 +79,7 @@ class BestSubset(Method):
             if self.by_size:
                 allowed &= sizes == jnp.minimum(level, (sizes * sound).max())
             else:
-                scores -= 2 * design.count * level * sizes
+                scores -= 2 * design.size * level * sizes
             best = jnp.argmax(jnp.where(allowed, scores, -jnp.inf))
             # The gradient of a subset's explained sum of squares is twice its coefficients.
             coefs = pull(jax.nn.one_hot(best, len(sums), dtype=sums.dtype))[0] / 2
@@ -92,5 +93,5 @@ class BestSubset(Method):
 
         coefs, size, boundary = lax.map(point, levels)
         return Points(
-            coefs * design.units * lax.rsqrt(design.count), first_failure(), size, boundary
+            coefs * design.units * lax.rsqrt(design.size), first_failure(), size, boundary
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from sokolstat.core.loops import compiled_method
 from sokolstat.core.status import first_failure
 from sokolstat.risk.boundary import boundary_term
 from sokolstat.risk.estimator import ROOM, Estimator
@@ -82,17 +83,15 @@ class Screening(Method):
         root_weight = jnp.sqrt(
             jnp.max(design.loss.squares / jnp.where(design.spread > 0, design.spread**2, jnp.inf))
         )
-        return design.loss.target * design.units * root_weight, root_weight * lax.rsqrt(
-            design.count
-        )
+        return design.loss.target * design.units * root_weight, root_weight * lax.rsqrt(design.size)
 
-    @partial(jax.jit, static_argnums=0)
+    @compiled_method
     def grid(self, problem: Design, sigma: Array | None) -> Array:
         sizes = lax.top_k(jnp.abs(self._scores(problem)[0]), problem.loss.most)[0]
         top = jnp.where(sizes[0] > 0, 1.001 * sizes[0], 1)
         return falling(top, jnp.maximum(0.9 * sizes[-1], 1e-4 * top))
 
-    @partial(jax.jit, static_argnums=0)
+    @compiled_method
     def points(self, problem: Design, levels: Array, sigma: Array | None) -> Points:
         scores, jitter = self._scores(problem)
         picks = _pick(_columns(problem), scores, problem.loss.most, forward=False)
@@ -138,7 +137,7 @@ class Stepwise(Method):
     def grid(self, problem: tuple, sigma: Array | None) -> Array:
         return jnp.asarray(np.arange(self.steps + 1, dtype=problem[0].spread.dtype))
 
-    @partial(jax.jit, static_argnums=0)
+    @compiled_method
     def points(self, problem: tuple, levels: Array, sigma: Array | None) -> Points:
         (design, key), columns = problem, _columns(problem[0])
         picks = _pick(columns, design.loss.target * design.units, self.steps, forward=True)
@@ -149,7 +148,7 @@ class Stepwise(Method):
             return Points(coefs, first_failure())
         y, fits = design.loss[1], Partial(partial(_forward_fits, self.steps), columns)
         room = max(ROOM // ((self.steps + 1) * max(columns.x.shape)), 1)
-        noise = Noise(jnp.where(sigma > 0, sigma, 1) * jnp.sqrt(len(y) / design.count))
+        noise = Noise(jnp.where(sigma > 0, sigma, 1) * jnp.sqrt(len(y) / design.size))
         task = lax.stop_gradient((Estimator(fits, None, "forward", room), y, noise))
         boundary = missed(*task, key, self.pairs).value[sizes, 0] * (sigma > 0)
         return Points(coefs, first_failure(), sizes.astype(coefs.dtype), boundary)

@@ -11,23 +11,21 @@ import numpy as np
 from jax import Array, lax
 
 from sokolstat.core.linalg import conjugate_gradient, inverse
-from sokolstat.core.loops import is_traced
+from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.status import Status, first_failure
 from sokolstat.risk.boundary import REACH, boundary_term
 from sokolstat.risk.trace import positions
 from sokolstat.solvers import homotopy
-from sokolstat.solvers.linear import Moments, Rows
+from sokolstat.solvers.linear import Moments
 from sokolstat.sparse.design import Design
 from sokolstat.sparse.noise import is_tall, least_ridge
 from sokolstat.sparse.selection import Method, Points, falling
-
-_method = partial(jax.jit, static_argnums=0)
 
 
 class Settings(NamedTuple):
     weights: Array | None
     l2: Array | None
-    relax: Array | None
+    relax: Any  # an array or None
 
 
 class _Pilot(NamedTuple):
@@ -57,16 +55,18 @@ class _Problem(NamedTuple):
     def jitter(self) -> Array:
         """How far unit noise moves the penalty at which each column enters; zero if it has none."""
         divisor = jnp.where(self.penalised, self.design.units * self.weights, 1)
-        return self.penalised / divisor * lax.rsqrt(self.design.count)
+        return self.penalised / divisor * lax.rsqrt(self.design.size)
 
 
 def _pilot(design: Design, tall: bool) -> _Pilot:
     """Least squares, or ridge where that would leave too few rows."""
     loss, units = design.loss, design.units
-    ridge = least_ridge(len(units), units.dtype) if tall else 1
+    ridge = max(1e-6, least_ridge(len(units), units.dtype)) if tall else 1
     if isinstance(loss, Moments) or len(loss.y) > len(units):
         gram = design.gram()
         solved = inverse(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
+        if tall:  # undo the ridge, except where collinear columns need it
+            solved += ridge * solved @ (solved + ridge * solved @ solved)
         return _Pilot(solved @ (loss.target * units), solved, gram)
     x = loss.x * units / len(loss.y) ** 0.5
     solved = inverse(x @ x.T + ridge * jnp.eye(len(x), dtype=x.dtype)) @ x
@@ -103,7 +103,7 @@ class Lasso(Method):
         weights = jnp.where(allowed, jnp.where(allowed, shares, 0) * scale, jnp.inf)
         return weights, jnp.where(shares == 0, 0, l2), pilot
 
-    @_method
+    @compiled_method
     def grid(self, problem: _Problem, sigma: Array | None) -> Array:
         loss, units, pull = problem.design.loss, problem.design.units, problem.design.loss.target
         if problem.settings.weights is not None:
@@ -118,10 +118,10 @@ class Lasso(Method):
         top = jnp.max(problem.penalised * jnp.abs(pull) / shares)
         eps = float(jnp.finfo(top.dtype).eps)
         top = jnp.where(top > 0, top * (1 + eps**0.6), 1)
-        bottom = top * jnp.where(problem.design.count > len(units), 1e-4, 1e-2)
+        bottom = top * jnp.where(problem.design.size > len(units), 1e-4, 1e-2)
         if sigma is not None:
             least = jnp.where(problem.penalised, problem.jitter, 1 / eps * top).min()
-            quiet = 0.1 * sigma**2 / problem.design.count if self.adaptive else 0.3 * sigma * least
+            quiet = 0.1 * sigma**2 / problem.design.size if self.adaptive else 0.3 * sigma * least
             bottom = jnp.clip(quiet, eps**0.75 * top, bottom)
         return falling(top, bottom)
 
@@ -165,7 +165,7 @@ class Lasso(Method):
 
         return lax.map(one, (levels, coefs))
 
-    @_method
+    @compiled_method
     def _per_point(self, problem: _Problem, levels: Array, coefs: Array) -> tuple[Array, Any]:
         """The divergence, and the relaxed coefficients."""
         rank, units = jnp.count_nonzero(coefs, axis=1).astype(coefs.dtype), problem.design.units
@@ -189,10 +189,9 @@ class Lasso(Method):
         """Those of each support, as if no row could change it."""
         if self.adaptive or self.relaxed:
             return super().leverages(problem, rows, levels, coefs)
-        assert isinstance(loss := rows.loss, Rows)
 
         def work(level: Array, b: Array, index: Array, solved: Array) -> Array:
-            x = loss.take(index).T * rows.units[index]
+            x = rows.loss.take(index).T * rows.units[index]
             return jnp.sum(x @ solved * x, axis=1) / len(x)
 
         return self._over_supports(work, problem, levels, coefs)
@@ -209,4 +208,4 @@ def _boundary(problem: _Problem, knots: homotopy.Knots, levels: Array, sigma: Ar
     spread = sigma * problem.jitter[knots.columns]
     real = (knots.changes != 0) & (spread > 0)
     at, spread = jnp.where(real, knots.levels, 0), jnp.where(real, spread, 1)
-    return problem.settings.relax * boundary_term(at, real * knots.changes, levels, spread)
+    return boundary_term(at, real * knots.changes, levels, spread) * problem.settings.relax

@@ -1,10 +1,8 @@
 """Ordinary least squares by orthogonal factorisation, on all columns or on nested sets of them."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import DTypeLike
 
 from sokolstat.core.linalg import root_of
-from sokolstat.core.loops import is_traced
+from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.status import FitError, Status, first_failure, peek, settle
 from sokolstat.sparse.calling import request
 from sokolstat.sparse.design import Design, as_rows
@@ -83,25 +81,34 @@ class _Plan:
     names: Names
     intercept: bool
 
-    @partial(jax.jit, static_argnums=0)
+    @compiled_method
     def __call__(self, inputs: tuple[Data, Array | None]) -> LinearFit:
         data, sigma = inputs
         design = as_rows(data, self.intercept)
         dependent, r, effects = _dependent(design)
         coef = solve_triangular(r, effects) * design.units
-        rss = design.count * design.loss.mean_square(coef)
+        rss = design.size * design.loss.mean_square(coef)
         df = jnp.sum(design.spread > 0, dtype=rss.dtype) + self.intercept
-        sigma = root_of(rss / (design.count - df)) if sigma is None else sigma
+        sigma = root_of(rss / (design.size - df)) if sigma is None else sigma
         root = solve_triangular(r, jnp.eye(len(r), dtype=r.dtype))
-        se = sigma * design.units * jnp.sqrt((root**2).sum(axis=1) / design.count)
+        se = sigma * design.units * jnp.sqrt((root**2).sum(axis=1) / design.size)
         status = first_failure(
             (design.valid & ~(sigma < 0), Status.BAD_INPUT),
             (~dependent, Status.COLLINEAR),
             (jnp.isfinite(sigma), Status.TOO_FEW_ROWS),
         )
-        intercept = design.y_mean - design.x_mean @ coef
-        fitted = design.y_mean + (data.x - design.x_mean) @ coef
-        numbers = jnp.zeros_like(rss), rss, df, rss + sigma**2 * (2 * df - design.count), sigma, se
         return LinearFit(
-            coef, intercept, fitted, *numbers, None, status, self.names, "Least squares"
+            coef=coef,
+            intercept=design.y_mean - design.x_mean @ coef,
+            fitted=design.y_mean + (data.x - design.x_mean) @ coef,
+            penalty=jnp.zeros_like(rss),
+            rss=rss,
+            df=df,
+            risk=rss + sigma**2 * (2 * df - design.size),
+            sigma=sigma,
+            se=se,
+            path=None,
+            status=status,
+            columns=self.names,
+            title="Least squares",
         )

@@ -1,19 +1,23 @@
 """The noise of a linear model, estimated whether or not there are more rows than columns."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sokolstat.core.linalg import inverse, root_of
 from sokolstat.solvers import homotopy
 from sokolstat.solvers.linear import Moments
-from sokolstat.sparse.design import Design
+from sokolstat.sparse.design import Design, as_design
+from sokolstat.sparse.folds import even_folds, held_out
+from sokolstat.sparse.table import Data
 
 FULLEST = 0.75  # the share of the rows that a fit may use up, and still leave enough for the noise
 PILOT_SIZE = 100
+FOLDS, HELD_OUT = 10, 200  # once this many rows have been predicted, the other folds are skipped
 
 
 def is_tall(design: Design, rows: int) -> bool:
@@ -27,15 +31,24 @@ def least_ridge(size: int, dtype: np.dtype) -> float:
     return max(eps**0.75, 10 * size * eps)
 
 
-def estimate(design: Design, rows: int, intercept: bool) -> Array:
+def estimate(data: Data, design: Design, intercept: bool) -> Array:
     """`sqrt(RSS / (n - df))`: of least squares, or of the lasso that cross-validates best."""
-    if is_tall(design, rows):
+    if is_tall(design, rows := len(data.y)):
         return _from_least_squares(design, intercept)
-    capacity = min(design.loss.most, homotopy.CAPACITY)
-    lasso, levels, enough = _pilot(design, capacity)
-    complete = capacity == design.loss.most
-    path = homotopy.solve(lasso, levels, enough, capacity=capacity, complete=complete, knots=False)
-    return _from_lasso(design, lasso, levels, path, intercept)
+    levels, capacity = _levels(design), min(design.loss.most, homotopy.CAPACITY)
+    sizes = {"capacity": capacity, "complete": capacity == design.loss.most, "knots": False}
+
+    def follow(design: Design, levels: Array) -> homotopy.Path:
+        weights, l2, enough = _pilot(design.units, design.size, capacity)
+        return homotopy.solve(homotopy.Lasso(design.loss, weights, l2), levels, enough, **sizes)
+
+    def fit(data: Data) -> tuple[Design, Array, Array]:
+        path = follow(design := as_design(data, intercept), lax.stop_gradient(levels))
+        return design, path.coefs, path.reached
+
+    number, path = min(FOLDS, -(-FOLDS * HELD_OUT // rows), rows), follow(design, levels)
+    errors, reached = held_out(fit, lax.stop_gradient(data), even_folds(rows, FOLDS), number, ())
+    return _from_lasso(design, levels, path, errors, reached, intercept)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -47,26 +60,35 @@ def _from_least_squares(design: Design, intercept: bool) -> Array:
     coefs = solved @ target
     coefs += solved @ (target - gram @ coefs)
     squares = design.loss.mean_square(coefs * design.units)
-    return root_of(squares * design.count / (design.count - rank - intercept))
+    return root_of(squares * design.size / (design.size - rank - intercept))
 
 
-@partial(jax.jit, static_argnums=1)
-def _pilot(design: Design, capacity: int) -> tuple[homotopy.Lasso, Array, Array]:
-    units = design.units
-    weights = jnp.where(units > 0, 1 / jnp.where(units > 0, units, 1), jnp.inf)
-    top = 1.001 * jnp.abs(design.loss.target * units).max()
+@jax.jit
+def _levels(design: Design) -> Array:
+    top = 1.001 * jnp.abs(design.loss.target * design.units).max()
     # The steps lengthen, since only a nearly noiseless response needs the far end.
-    levels = top * (1e-8 ** (np.linspace(0, 1, PILOT_SIZE) ** 2)).astype(top.dtype)
-    enough = jnp.clip(FULLEST * design.count, 1, capacity).astype(int)
-    return homotopy.Lasso(design.loss, weights, jnp.zeros_like(units)), levels, enough
+    return top * (1e-8 ** (np.linspace(0, 1, PILOT_SIZE) ** 2)).astype(top.dtype)
 
 
-@partial(jax.jit, static_argnums=4)
+@jax.jit
+def _pilot(units: Array, count: Array, capacity: Any) -> tuple[Array, Array, Array]:
+    """The standardised lasso's weights and l2, and the active columns at which to stop."""
+    weights = jnp.where(units > 0, 1 / jnp.where(units > 0, units, 1), jnp.inf)
+    return weights, jnp.zeros_like(units), jnp.clip(FULLEST * count, 1, capacity).astype(int)
+
+
+@partial(jax.jit, static_argnums=5)
 def _from_lasso(
-    design: Design, lasso: homotopy.Lasso, levels: Array, path: homotopy.Path, intercept: bool
+    design: Design,
+    levels: Array,
+    path: homotopy.Path,
+    errors: Array,
+    reached: Array,
+    intercept: bool,
 ) -> Array:
-    left = design.count - intercept - jnp.count_nonzero(path.coefs, axis=1)
-    scores = design.loss.mean_square(path.coefs) / left**2
-    best = jnp.argmin(jnp.where(path.reached & (left > 0), scores, jnp.inf), keepdims=True)
+    left = design.size - intercept - jnp.count_nonzero(path.coefs, axis=1)
+    usable = path.reached & reached.all(axis=0) & (left > 0)
+    best = jnp.argmin(jnp.where(usable, errors, jnp.inf), keepdims=True)
+    lasso = homotopy.Lasso(design.loss, *_pilot(design.units, design.size, 1)[:2])
     coefs = homotopy.differentiable(lasso, levels[best], path.coefs[best])
-    return root_of(design.loss.mean_square(coefs) * design.count / left[best])[0]
+    return root_of(design.loss.mean_square(coefs) * design.size / left[best])[0]

@@ -179,7 +179,7 @@ def ridge_path(
     The options are those of `lasso_path`. Here "loo" is exact and needs no sigma, so it is the
     default. Its columns keep the scales of the whole table, and RSS its divisor.
 
-    >>> print(ss.ridge_path([-1, 1], [0, 4], penalties=[1.0], sigma=1.0, select="sure").coefs.round(9))
+    >>> print(ss.ridge_path([-1, -1, 1, 1], [0, 0, 4, 4], penalties=[1.0]).coefs.round(9))
     [[1.]]
     """
     asked = request(

@@ -1,13 +1,13 @@
 """Ridge regression at every penalty from one singular value decomposition."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sokolstat.core.loops import compiled_method
 from sokolstat.core.status import Status, first_failure
 from sokolstat.solvers.implicit import stationary
 from sokolstat.solvers.linear import Rows
@@ -51,13 +51,13 @@ class Ridge(Method):
     def title(self) -> str:
         return "Ridge"
 
-    @partial(jax.jit, static_argnums=(0, 3))
+    @compiled_method
     def prepare(self, design: Design, settings: Array | None, rows: int) -> _Problem:
         shares = jnp.ones_like(design.spread) if settings is None else settings
         allowed = (design.spread > 0) & (shares != jnp.inf)
         weights = jnp.where(allowed, shares, 0) * (design.spread**2 if self.standardize else 1)
         stretch = (weights != 0) * lax.rsqrt(jnp.where(weights != 0, weights, 1))
-        x, free, size = design.loss[0] / rows**0.5, None, None
+        x, free, size = design.loss[0] / len(design.loss[0]) ** 0.5, None, None
         stretched = x * stretch
         if settings is not None:
             free, size = _spectrum(x * design.units * (shares == 0)), jnp.linalg.norm(stretched)
@@ -65,16 +65,16 @@ class Ridge(Method):
         weights = jnp.where(allowed, weights, jnp.inf)
         return _Problem(design, weights, stretch, _spectrum(stretched, size), free)
 
-    @partial(jax.jit, static_argnums=0)
+    @compiled_method
     def grid(self, problem: _Problem, sigma: Array | None) -> Array:
         values, design = problem.penalised.values, problem.design
         top = jnp.where(values[0] > 0, values[0], 1)
-        depth, total = 1e-3, design.count * design.loss.magnitude
+        depth, total = 1e-3, design.size * design.loss.magnitude
         if sigma is not None:
             depth = jnp.clip(0.1 * sigma * lax.rsqrt(jnp.where(total > 0, total, 1)), 1e-10, depth)
         return falling(1e3 * top**2, depth * jnp.where(values > 0, values, top).min() ** 2)
 
-    @partial(jax.jit, static_argnums=0)
+    @compiled_method
     def points(self, problem: _Problem, levels: Array, sigma: Array | None) -> Points:
         design, weights, _, penalised, free = problem
         coefs = _solve(*lax.stop_gradient((problem, levels)))

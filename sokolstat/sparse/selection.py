@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sokolstat.core.loops import is_traced, watched
+from sokolstat.core.loops import is_traced
 from sokolstat.core.status import Status, first_failure
-from sokolstat.sparse import noise
+from sokolstat.sparse import folds, noise
 from sokolstat.sparse.design import Design, as_design, as_rows
 from sokolstat.sparse.linear_results import LinearFit, LinearPath
 from sokolstat.sparse.table import Data, Names
@@ -86,12 +86,14 @@ class Plan:
         design, problem = self._prepare(data, inputs.settings)
         if self.risk and sigma is None:
             compact = as_design(data, self.intercept) if self.method.wants_rows else design
-            sigma = noise.estimate(compact, len(data.y), self.intercept)
+            sigma = noise.estimate(data, compact, self.intercept)
         levels = self.method.grid(problem, sigma) if levels is None else levels
         points = self.method.points(problem, levels, sigma if self.risk else None)
         held_out = None
         if self.select == "cv":
-            held_out, status = self._cross_validate(*lax.stop_gradient((inputs, levels)))
+            held_out, status = self._cross_validate(
+                *lax.stop_gradient((inputs, levels, design.size))
+            )
             points = points._replace(status=first_failure(points.status, status))
         elif self.select == "loo":
             fixed = lax.stop_gradient(
@@ -102,41 +104,23 @@ class Plan:
         if not self.single:
             return path
         fit = _best(path, inputs.levels is None)
-        # NumPy multiplies the table where it lies.
-        coef = (
-            np.asarray(fit.coef)
-            if isinstance(data.x, np.ndarray) and not is_traced(fit)
-            else fit.coef
-        )
-        return replace(fit, fitted=jnp.add(data.x @ coef, fit.intercept))
+        if isinstance(data.x, np.ndarray) and not is_traced(fit):
+            with np.errstate(all="ignore"):  # NumPy multiplies the table where it lies
+                return replace(fit, fitted=jnp.add(data.x @ np.asarray(fit.coef), fit.intercept))
+        return replace(fit, fitted=data.x @ fit.coef + fit.intercept)
 
-    def _cross_validate(self, inputs: Inputs, levels: Array) -> tuple[Array, Array]:
+    def _cross_validate(self, inputs: Inputs, levels: Array, count: Array) -> tuple[Array, Array]:
         """The mean squared error of prediction. Every step of the fit is repeated in each fold."""
-        x, y, given = inputs.data
-        weights = np.ones(len(y), y.dtype) if given is None else given
 
-        def fold(k: Any) -> tuple[Array, Array]:
-            held = inputs.folds == k
-            design, problem = self._prepare(Data(x, y, weights * ~held), inputs.settings)
-            coefs, status = self.method.points(problem, levels, None)[:2]
-            rows = slice(None) if is_traced(held) else np.flatnonzero(held)
-            return _squared_error(design, coefs, x[rows], y[rows], (weights * held)[rows]), status
+        def fit(data: Data) -> tuple[Design, Array, Array]:
+            design, problem = self._prepare(data, inputs.settings)
+            points = self.method.points(problem, levels, None)
+            return design, points.coefs, points.status
 
-        if is_traced(inputs, levels):
-            errors, statuses = lax.map(fold, jnp.arange(self.folds))
-        else:
-            from tqdm.auto import trange
-
-            turns = trange(self.folds, desc="folds", delay=2, leave=False, disable=not watched())
-            errors, statuses = map(
-                np.stack, zip(*(jax.device_get(fold(k)) for k in turns), strict=True)
-            )
-        return errors.sum(axis=0) / (weights > 0).sum().astype(y.dtype), statuses.max()
-
-
-@jax.jit
-def _squared_error(design: Design, coefs: Array, x: Array, y: Array, weights: Array) -> Array:
-    return (y - design.y_mean - coefs @ (x - design.x_mean).T) ** 2 @ weights
+        errors, statuses = folds.held_out(
+            fit, inputs.data, inputs.folds, self.folds, (inputs, levels)
+        )
+        return errors / count, statuses.max()
 
 
 @partial(jax.jit, static_argnums=0)
@@ -156,7 +140,8 @@ def _path(
     # The coefficients stay outside, since compiled code would copy them.
     numbers = _numbers(plan.intercept, plan.select, design, levels, points, sigma, held_out)
     labels = plan.names, plan.method.title, plan.method.axis, plan.select
-    return LinearPath(numbers[0], points.coefs, *numbers[1:], *labels)
+    fields: Any = numbers[0], points.coefs, *numbers[1:], *labels
+    return LinearPath(*fields)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -173,13 +158,13 @@ def _numbers(
     valid, enough = design.valid & ((levels >= 0) & (levels < jnp.inf)).all(), jnp.array(True)
     if sigma is not None and points.divergence is not None:
         rss, divergence = (
-            design.count * design.loss.mean_square(points.coefs),
+            design.size * design.loss.mean_square(points.coefs),
             points.divergence + intercept,
         )
         df = divergence if points.boundary is None else divergence + points.boundary
-        risk = rss + sigma**2 * (2 * df - design.count)
+        risk = rss + sigma**2 * (2 * df - design.size)
         if criterion is None:
-            criterion = risk if select == "sure" else rss + sigma**2 * jnp.log(design.count) * df
+            criterion = risk if select == "sure" else rss + sigma**2 * jnp.log(design.size) * df
         valid, enough = valid & ~(sigma < 0), jnp.isfinite(sigma)
     best = None if criterion is None else jnp.argmin(criterion)
     status = first_failure(

@@ -71,7 +71,7 @@ THRESHOLDS = np.array([1.5, 2, 3]) / 50**0.5  # on |x'y| for columns of unit len
 CASES = {
     "screening": (partial(ss.sparse.screening_path, penalties=THRESHOLDS), WIDE, 3000),
     "lasso-OLS": (partial(ss.lasso_path, penalties=THRESHOLDS, relax=1), WIDE, 2000),
-    "stepwise": (partial(ss.sparse.stepwise_path, steps=5, draws=4), WIDE, 4000),
+    "stepwise": (partial(ss.sparse.stepwise_path, steps=5, draws=40), WIDE, 4000),
     "best subset": (partial(ss.sparse.best_subset_path, penalties=[1.75**2 / 60]), NARROW, 8000),
     "best sizes": (partial(ss.sparse.best_subset_path, sizes=[1, 2, 4]), NARROW, 8000),
 }
@@ -93,6 +93,5 @@ def test_the_corrected_df_is_the_covariance_df(case):
         return paths.df.mean(axis=0), paths.divergence.mean(axis=0), covariance
 
     corrected, divergence, truth = (x.mean(axis=0) for x in over_draws(estimate, mean, count // 2))
-    print(case, corrected, divergence, truth)
     assert_allclose(corrected, truth, rtol=0.05)
     assert divergence[-1] < 0.75 * truth[-1]

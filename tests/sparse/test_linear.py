@@ -190,7 +190,7 @@ def test_least_squares_matches_statsmodels_on_longley():
 def test_the_noise_of_a_tall_table_is_that_of_least_squares_on_its_rank():
     X, y, *_ = correlated(8, *TALL)
     X[:, 3], X[:, 5] = X[:, 0] + X[:, 1], 0.1
-    assert_allclose(ss.lasso(X, y).sigma ** 2, sm.OLS(y, X).fit().scale, rtol=1e-9)
+    assert_allclose(ss.lasso(X, y).sigma ** 2, sm.OLS(y, np.delete(X, 3, 1)).fit().scale, rtol=1e-9)
 
 
 @pytest.mark.parametrize("signals", [5, 20])

@@ -1,0 +1,58 @@
+"""Cross-validation: the folds, and the errors of a path refitted without each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sokolstat.core.loops import is_traced, watched
+from sokolstat.sparse.design import Design
+from sokolstat.sparse.table import Data
+
+GOLDEN = (5**0.5 - 1) / 2
+
+
+def even_folds(rows: int, number: int) -> np.ndarray:
+    """The golden ratio spreads each fold evenly over sorted rows, and over any repeating layout."""
+    return np.argsort(np.argsort(np.arange(rows) * GOLDEN % 1)) * min(number, rows) // rows
+
+
+def held_out(
+    fit: Callable[[Data], tuple[Design, Array, Any]],
+    data: Data,
+    folds: Any,
+    number: int,
+    reads: Any,
+) -> tuple[Any, Any]:
+    """The summed squared error of prediction in the first `number` folds, and each one's verdict.
+
+    `fit` returns its design, its coefficients and a verdict. `reads` holds its other arrays.
+    """
+    x, y, given = data
+    weights = np.ones(len(y), y.dtype) if given is None else given
+
+    def fold(k: Any) -> tuple[Array, Any]:
+        held = folds == k
+        design, coefs, verdict = fit(Data(x, y, weights * ~held))
+        rows = slice(None) if is_traced(held) else np.flatnonzero(held)
+        means = design.x_mean, design.y_mean
+        return _squared_error(*means, coefs, x[rows], y[rows], (weights * held)[rows]), verdict
+
+    if is_traced(data, reads):
+        errors, verdicts = lax.map(fold, jnp.arange(number))
+    else:
+        from tqdm.auto import trange
+
+        turns = trange(number, desc="folds", delay=2, leave=False, disable=not watched())
+        errors, verdicts = map(np.stack, zip(*jax.device_get(list(map(fold, turns))), strict=True))
+    return errors.sum(axis=0), verdicts
+
+
+@jax.jit
+def _squared_error(
+    x_mean: Array, y_mean: Array, coefs: Array, x: Array, y: Array, weights: Array
+) -> Array:
+    return (y - y_mean - coefs @ (x - x_mean).T) ** 2 @ weights
