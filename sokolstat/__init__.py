@@ -1,6 +1,6 @@
 """Differentiable statistical estimation in JAX."""
 
-from sokolstat import datasets, estimation, ou, risk, sde, sparse
+from sokolstat import datasets, estimation, nuisance, ou, risk, sde, sparse
 from sokolstat.core.precision import enable_x64
 from sokolstat.core.status import FitError, Status
 from sokolstat.estimation import (
@@ -33,6 +33,7 @@ __all__ = [
     "mle",
     "nearest_model",
     "nls",
+    "nuisance",
     "ols",
     "ou",
     "plot",

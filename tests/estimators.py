@@ -140,12 +140,12 @@ def _predictors(table):
     return (np.array(table) if isinstance(table, list) else table)[:, :2]
 
 
-def _linear(function, settings):
+def _linear(function, settings, weighted=True):
     """`settings(hyperparameter, unit of y)` gives the options."""
 
     def call(table, hyper, unit=1.0, **options):
         weights = 1 + hyper * np.linspace(0, 1, len(table))
-        options |= {"weights": weights, **settings(hyper, unit)}
+        options |= ({"weights": weights} if weighted else {}) | settings(hyper, unit)
         return function(_predictors(table), _response(table), **options)
 
     def estimate(fit):
@@ -205,6 +205,18 @@ def _knots(function, y, hyper, unit):
     return function(family, y, hyper * unit, 1.3 * unit, knots=jnp.abs)
 
 
+def _normal(variance, mean, y):
+    return jax.scipy.stats.norm.logpdf(y, mean, jnp.sqrt(variance))
+
+
+def _strata(function, y, hyper, unit, **options):
+    return function(_normal, y, hyper * unit**2, 0.0, support="real", **options)
+
+
+def _covariance_through_units(estimator, data, scale):
+    return estimator((data + 50) * scale).covariance / np.outer(scale, scale)
+
+
 ESTIMATORS = {
     "ou.path": _network(
         ss.ou.path,
@@ -245,8 +257,26 @@ ESTIMATORS = {
     "threshold_risk": _signal(ss.risk.threshold_risk, _at_level),
     "james_stein": _signal(ss.risk.james_stein, _with_noise),
     "tweedie": _signal(ss.risk.tweedie, _with_noise, lambda found: found.mean, power=1),
+    "cox_reid": _signal(ss.nuisance.cox_reid, _strata, lambda fit: fit.psi),
+    "wide_regression": _linear(
+        ss.nuisance.wide_regression, lambda h, unit: {"sigma": h * unit}, weighted=False
+    ),
+    "sparse_covariance": Estimator(
+        ss.nuisance.sparse_covariance,
+        _regression_data,
+        lambda x, h, **options: ss.nuisance.sparse_covariance(
+            x, key=KEY, threshold=h, standardize=True, **options
+        ),
+        lambda fit: fit.covariance,
+        _covariance_through_units,
+        lambda estimator, data, names: estimator(pd.DataFrame(data, columns=names)),
+    ),
 }
 
 # Public functions that estimate nothing from data.
 OTHERS = {ss.enable_x64, ss.plot, ss.kl_divergence, ss.nearest_model, ss.risk.boundary_term}
 OTHERS |= {ss.risk.project_finite, ss.risk.project_lq, ss.risk.project_sparse}
+OTHERS |= {ss.nuisance.information, ss.nuisance.orthogonalize, ss.nuisance.expected_rows}
+OTHERS |= {ss.nuisance.matrix_exp, ss.nuisance.matrix_log, ss.nuisance.matrix_power}
+# Searches that cannot be traced, and a thin layer over `mle` that takes columns and not a table.
+OTHERS |= {ss.nuisance.model_set, ss.nuisance.eliminate, ss.nuisance.matched_pairs}

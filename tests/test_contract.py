@@ -66,7 +66,7 @@ def spoiled(data):
 def test_every_public_estimator_is_listed():
     public = {
         getattr(module, name)
-        for module in (ss, ss.ou, ss.risk, ss.sparse)
+        for module in (ss, ss.ou, ss.risk, ss.sparse, ss.nuisance)
         for name in module.__all__
     }
     listed = {estimator.function for estimator in ESTIMATORS.values()}

@@ -8,18 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-SUPPORTS = {"real": (-np.inf, np.inf), "positive": (0.0, np.inf), "count": None}
+from sokolstat.core.precision import as_float
+
+SUPPORTS: dict[Any, tuple[float, float]] = {"real": (-np.inf, np.inf), "positive": (0.0, np.inf)}
 NODES = 2001
 MOST_COUNTS = 10_000
-
-
-def interval(support: Any) -> tuple[float, float] | None:
-    """The ends of a continuous support, or None for the counts."""
-    if isinstance(support, str) and support in SUPPORTS:
-        return SUPPORTS[support]
-    if isinstance(support, tuple) and len(support) == 2 and support[0] < support[1]:
-        return float(support[0]), float(support[1])
-    raise ValueError(f"support must be one of {tuple(SUPPORTS)} or (low, high), got {support!r}.")
 
 
 def _from_line(z: Array, low: float, high: float) -> tuple[Array, Array]:
@@ -32,29 +25,67 @@ def _from_line(z: Array, low: float, high: float) -> tuple[Array, Array]:
     return low + (high - low) * jax.nn.sigmoid(z), stretch
 
 
-def rule(logpdf: Callable, ends: tuple[float, float] | None, dtype: Any) -> tuple[Array, Array]:
+def to_line(y: Array, low: float, high: float) -> Array:
+    """The inverse of `_from_line`."""
+    return (
+        (0 if np.isinf(low) else jnp.log(y - low))
+        - (0 if np.isinf(high) else jnp.log(high - y))
+        + (y if np.isinf(low) and np.isinf(high) else 0)
+    )
+
+
+def rule(
+    logpdf: Callable, ends: tuple[float, float], place: tuple[Array, Array], nodes: int
+) -> tuple[Array, Array]:
     """Points, and the logarithms of the lengths that they stand for. Neither is differentiable.
 
     The grid is even in asinh about a centre, so it reaches far into the tails. A few rounds move
-    that centre and its scale onto the mass.
+    that centre and its scale from `place`, on the line, onto the mass.
     """
-    if ends is None:
-        return jnp.arange(MOST_COUNTS, dtype=dtype), jnp.zeros(MOST_COUNTS, dtype)
-    t, step = np.linspace(-20, 20, NODES, retstep=True)
+    reach, dtype = min(20, nodes**0.5), place[0].dtype
+    t, step = np.linspace(-reach, reach, nodes, retstep=True)
     offsets, lengths = np.sinh(t).astype(dtype), np.log(step * np.cosh(t)).astype(dtype)
 
     def grid(centre: Array, scale: Array) -> tuple[Array, Array]:
         points, stretch = _from_line(centre + scale * offsets, *ends)
         inside = (points > ends[0]) & (points < ends[1])
         log_lengths = jnp.where(inside, lengths + jnp.log(scale) + stretch, -jnp.inf)
-        return jnp.where(inside, points, points[NODES // 2]), log_lengths
+        return jnp.where(inside, points, points[nodes // 2]), log_lengths
 
-    def focus(_: Array, place: tuple[Array, Array]) -> tuple[Array, Array]:
-        points, log_lengths = grid(*place)
+    def focus(state: tuple) -> tuple:
+        centre, scale, turn, _ = state
+        points, log_lengths = grid(centre, scale)
         masses = lax.stop_gradient(jax.vmap(logpdf)(points)) + log_lengths
         masses = jax.nn.softmax(jnp.where(jnp.isfinite(masses), masses, -jnp.inf))
-        low, middle, high = jnp.searchsorted(jnp.cumsum(masses), np.array([0.25, 0.5, 0.75], dtype))
-        z = place[0] + place[1] * offsets
-        return z[middle], (z[high + 1] - z[jnp.maximum(low - 1, 0)]) / 2
+        low, middle, high = (jnp.cumsum(masses) < np.array([[0.25], [0.5], [0.75]], dtype)).sum(1)
+        z = centre + scale * offsets
+        spread = (z[high + 1] - z[jnp.maximum(low - 1, 0)]) / 2
+        return z[middle], spread, turn + 1, high - low < min(nodes // 40, 4)
 
-    return grid(*lax.fori_loop(0, 10, focus, (jnp.zeros((), dtype), jnp.ones((), dtype))))
+    start = *lax.stop_gradient(place), 0, jnp.array(True)
+    return grid(*lax.while_loop(lambda state: state[3] & (state[2] < 30), focus, start)[:2])
+
+
+def massive(logpdf: Callable, points: Array, log_lengths: Any) -> tuple[Array, Array]:
+    """The same rule with its massless points moved to the mode, where every function is finite."""
+    masses = lax.stop_gradient(jax.vmap(logpdf)(points) + log_lengths)
+    present = jnp.isfinite(masses) & (masses > 2 * np.log(jnp.finfo(points.dtype).eps))
+    mode = points[jnp.argmax(jnp.where(present, masses, -jnp.inf))]
+    return jnp.where(present, points, mode), jnp.where(present, log_lengths, -jnp.inf).astype(
+        points.dtype
+    )
+
+
+def read_support(support: Any, dtype: Any, counts: int) -> tuple[tuple[float, float] | None, Any]:
+    """The ends of a continuous support, or else the points of a discrete one."""
+    if not isinstance(support, str | tuple):
+        return None, as_float(support, "support", dtype).reshape(-1)
+    if support == "count":
+        return None, np.arange(counts, dtype=dtype)
+    if support in SUPPORTS:
+        return SUPPORTS[support], None
+    if isinstance(support, tuple) and len(support) == 2 and support[0] < support[1]:
+        return (float(support[0]), float(support[1])), None
+    raise ValueError(
+        f'support must be "real", "positive", "count", (low, high) or a list of points, got {support!r}.'
+    )

@@ -38,6 +38,8 @@ class Status(enum.IntEnum):
     NOT_NATURAL = 15
     TOO_MANY_COLUMNS = 16
     ILL_CONDITIONED = 17
+    BAD_DENSITY = 18
+    PATH_DEPENDENT = 19
 
     @property
     def cause(self) -> str:
@@ -64,7 +66,8 @@ _CAUSES = {
     Status.LOWER_MINIMUM: "A refit found a lower minimum, so the fit is only a local one. Fit "
     "again with starts=.",
     Status.NOT_FINITE: "The function or its derivative is not finite at the data, or at a "
-    "perturbed copy of them. A fit inside it may have failed.",
+    "perturbed copy of them. Look for a division by zero, also in the unused branch of a where or "
+    "maximum, and for a fit inside it that failed.",
     Status.NO_EFFECT: "Near the start, the parameters have no effect on the fit. Start elsewhere, "
     "or use grid= for parameters that are rounded.",
     Status.TOO_FEW_ATOMS: "The observations spread too widely for the prior's atoms. Raise "
@@ -72,6 +75,11 @@ _CAUSES = {
     Status.NOT_NATURAL: "The family is not h(x) exp(eta x - A(eta)) in its first argument, eta.",
     Status.ILL_CONDITIONED: "At the smallest penalties, the columns in the fit are too nearly "
     "collinear to solve for. Use larger penalties, or add l2=. In float32, use float64.",
+    Status.BAD_DENSITY: "The density does not integrate to one, or its score does not average "
+    "zero. Check that it is normalised, that support= or the sampler is its own, and that its "
+    "support does not move with the parameters. Large counts or sharp features need more nodes=.",
+    Status.PATH_DEPENDENT: "The orthogonal parameter depends on the path that psi takes, so no "
+    "global one exists. Use local=True.",
     Status.TOO_MANY_COLUMNS: "More columns enter the fit than there is room for. Raise capacity=, "
     "or use larger penalties.",
 }

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from sokolstat.core import quadrature
 from sokolstat.core.loops import is_traced
-from sokolstat.core.precision import as_float, working_dtype
+from sokolstat.core.precision import working_dtype
 from sokolstat.core.report import Fit, Summary, Table, labels
 from sokolstat.core.staging import Staged, call, stage
 from sokolstat.estimation.likelihood import mle
@@ -23,21 +23,19 @@ from sokolstat.estimation.likelihood import mle
 def _discretised(logpdf: Staged, ends: Any, points: Array | None) -> tuple[Array, ...]:
     """Points, their probabilities, the log density at each, and the total mass."""
     dtype = logpdf.result.dtype
-    points, lengths = quadrature.rule(logpdf, ends, dtype) if points is None else (points, 0)
-    masses = jax.vmap(logpdf)(points) + lengths
-    # Points without mass are moved to where every function is finite.
-    present = jnp.isfinite(masses) & (masses > 2 * np.log(jnp.finfo(dtype).eps))
-    points = jnp.where(present, points, points[jnp.argmax(jnp.where(present, masses, -jnp.inf))])
+    place = jnp.zeros((), dtype), jnp.ones((), dtype)
+    nodes = (
+        quadrature.rule(logpdf, ends, place, quadrature.NODES) if points is None else (points, 0)
+    )
+    points, lengths = quadrature.massive(logpdf, *nodes)
     logs = jax.vmap(logpdf)(points)
-    weights = jnp.where(present, jnp.exp(logs + jnp.where(present, lengths, 0)), 0)
+    weights = jnp.exp(logs + lengths)
     total = weights.sum()
     return points, jnp.where(jnp.abs(total - 1) < 1e-3, weights / total, jnp.nan), logs, total
 
 
 def _truth(logpdf: Callable, support: Any, dtype: np.dtype) -> tuple[Array, ...]:
-    listed = not isinstance(support, str | tuple)
-    points = as_float(support, "support", dtype).reshape(-1) if listed else None
-    ends = None if listed else quadrature.interval(support)
+    ends, points = quadrature.read_support(support, dtype, quadrature.MOST_COUNTS)
     *found, total = _discretised(_staged(logpdf, dtype), ends, points)
     if not is_traced(total) and not abs(total - 1) < 1e-3:
         raise ValueError(

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from sokolstat.estimation import CurveFit, Estimate, GroupedFit
+from sokolstat.nuisance import Adjusted, ModelSet, PairFit, SparseCovariance, WideFit
 from sokolstat.ou import Network, Path
 from sokolstat.risk import Posterior, Risk, RiskPath, Simulated, Tuned
 from sokolstat.sde import Forecast
@@ -25,7 +26,7 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
     """
     import matplotlib as mpl
 
-    from sokolstat.plots import curves, fits, networks, risk
+    from sokolstat.plots import curves, fits, networks, nuisance, risk
 
     painters: dict[type, dict[str, Any]] = {
         Network: {
@@ -54,6 +55,11 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
         Simulated: {"df": risk.simulated},
         Tuned: {"history": risk.tuned},
         Posterior: {"posterior": risk.posterior},
+        Adjusted: {"profile": nuisance.adjusted},
+        PairFit: {"estimates": nuisance.intervals},
+        WideFit: {"estimates": nuisance.intervals},
+        SparseCovariance: {"structure": nuisance.covariance},
+        ModelSet: {"terms": nuisance.model_set},
     }
     if type(result) not in painters:
         known = ", ".join(cls.__name__ for cls in painters)

@@ -32,7 +32,11 @@ def _risk_curves(axes: Any, levels: Any, path: RiskPath | LinearPath) -> None:
         uncorrected = risk - charge * (df - divergence)
         axes.plot(x, uncorrected, "--", color=NEGATIVE, label="risk by divergence alone", **dots)
     axes.plot(x, risk, color=POSITIVE, label="risk", **dots)
+    # The far end of a path can be high enough to flatten the minimum.
+    low, span = min(line.get_ydata().min() for line in axes.lines), charge * max(df.max(), 1)
     axes.set(ylabel="summed squared error")
+    if risk.max() > risk.min() + 2 * span:
+        axes.set_ylim(low - span / 10, risk.min() + 2 * span)
     axes.legend(frameon=False)
 
 

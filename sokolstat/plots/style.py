@@ -29,5 +29,7 @@ def name_lines(axes: Any, lines: list, names: Any) -> None:
     """Give each line a colour of its own, and its name in a legend."""
     for j, line in enumerate(lines):
         line.set(color=f"C{j}", zorder=3)
-    for text in axes.legend(lines, list(names), frameon=False, fontsize="small").texts:
+    for text in axes.legend(
+        lines, list(names), frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1)
+    ).texts:
         text.set(**PLAIN)

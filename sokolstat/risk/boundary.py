@@ -29,7 +29,7 @@ def boundary_term(
     levels: Any,
     sigma: Any,
     *,
-    bandwidth: float = BANDWIDTH,
+    bandwidth: float | None = None,
     extrapolate: bool = True,
 ) -> Array:
     """What jumps add to df at each level: `level * sum(weights * kernel(level - knots))`.
@@ -39,20 +39,23 @@ def boundary_term(
         weights: for each knot, `N' (fit below it - fit above it) / knot`, where N is the knot's
             gradient in y. That is 1 where a thresholded value enters.
         sigma: the knots' standard deviation, `|N|` times that of the noise; one number or one each.
-        bandwidth: of the Gaussian kernel, in units of `sigma`. It is reflected at zero.
+        bandwidth: of the Gaussian kernel, in units of `sigma`. It is reflected at zero. By default
+            0.3, narrowing to 0.12 at high levels, where the knots of pure noise thin out quickly.
         extrapolate: remove the kernel's leading bias, by extrapolating to zero bandwidth.
 
     >>> print(ss.risk.boundary_term([1.0, 9.0], 1.0, 1.0, 1.0, extrapolate=False).round(4))
     1.3298
     """
-    knots, weights, levels, width = map(jnp.asarray, (knots, weights, levels, sigma))
-    width = bandwidth * jnp.where(width > 0, width, jnp.inf)
-
-    def kernel(distance: Array) -> Array:
-        wide = jnp.exp(-((distance / width) ** 2) / 4)
-        return (2 * wide**2 - wide / 2**0.5 if extrapolate else wide**2) / width
+    knots, weights, levels, sigma = map(jnp.asarray, (knots, weights, levels, sigma))
+    sigma = jnp.where(sigma > 0, sigma, jnp.inf)
 
     def at(level: Array) -> Array:
+        width = sigma * (bandwidth or 0.6 / jnp.clip(level / sigma, 0.6 / BANDWIDTH, 5))
+
+        def kernel(distance: Array) -> Array:
+            wide = jnp.exp(-((distance / width) ** 2) / 4)
+            return (2 * wide**2 - wide / 2**0.5 if extrapolate else wide**2) / width
+
         density = jnp.sum(weights * (kernel(level - knots) + kernel(level + knots)))
         return level * density / (2 * np.pi) ** 0.5
 
@@ -103,6 +106,7 @@ def knot_path(
     levels: Any,
     *,
     knots: Callable,
+    bandwidth: float | None = None,
     key: Any = None,
     throw: bool = True,
 ) -> RiskPath:
@@ -111,7 +115,7 @@ def knot_path(
     Autodiff of `knots` gives each boundary's normal, so no weights need deriving. `knots` lists
     every jump once; entries that are not positive are ignored. Boundaries that no change of level
     crosses, such as those between subsets of equal size, are missed: use `ss.sure` for those. A
-    large `y` needs a `key` for its divergence.
+    large `y` needs a `key` for its divergence. `bandwidth` is that of `boundary_term`.
 
     >>> import jax.numpy as jnp
     >>> hard = lambda level, y: jnp.where(abs(y) > level, y, 0)
@@ -130,7 +134,7 @@ def knot_path(
     if levels is None or not estimator.differentiable:
         raise ValueError("knot_path needs levels, and a family that JAX can differentiate.")
     task = estimator, y, sigma, levels, stage(knots, _flat_knots, y), key
-    return run(_Knots(probes_for(y.size, None, key)), task, throw)
+    return run(_Knots(probes_for(y.size, None, key), bandwidth), task, throw)
 
 
 def _flat_knots(knots: Callable, y: Array) -> Array:
@@ -140,6 +144,7 @@ def _flat_knots(knots: Callable, y: Array) -> Array:
 @dataclass(frozen=True)
 class _Knots:
     probes: int | None
+    bandwidth: float | None
 
     def __call__(self, task: tuple[Estimator, Array, Array, Array, Staged, Any]) -> RiskPath:
         family, signal, sigma, levels, find, key = task
@@ -160,7 +165,9 @@ class _Knots:
         weights, squares = family.each(jump, np.arange(len(knots)), cost=3)
         real &= squares > 0
         spread = sigma * jnp.sqrt(jnp.where(real, squares, 1))
-        boundary = boundary_term(knots, jnp.where(real, weights, 0), levels, spread)
+        boundary = boundary_term(
+            knots, jnp.where(real, weights, 0), levels, spread, bandwidth=self.bandwidth
+        )
         rss, df = family.each(point, levels.reshape(-1), cost=self.probes or y.size)
         curves = Curves(levels, rss.reshape(levels.shape), df.reshape(levels.shape), boundary)
 

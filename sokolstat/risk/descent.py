@@ -1,6 +1,8 @@
 """Stochastic descent on the risk estimate, with fresh perturbations at every step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ from sokolstat.core.loops import choose
 from sokolstat.core.parameters import Layout
 from sokolstat.risk.estimator import Estimator
 from sokolstat.risk.noise import Noise
-from sokolstat.risk.perturbation import perturbed
+from sokolstat.risk.perturbation import criterion
 from sokolstat.risk.probing import random_signs
 
 RATE = 0.15
@@ -44,7 +46,24 @@ class Descent:
 
         return 0.3 * jnp.concatenate(list(map(size, jax.tree.leaves(self.layout.unflatten(start)))))
 
-    def scout(self, family: Estimator, y: Array, domain: tuple, key: Array) -> Terrain:
+    def _launch(self, value: Callable, domain: tuple) -> tuple[Array, Array]:
+        """The best multiple of a start of one sign, and whether the multiples differ at all.
+
+        That escapes a plateau, or the basin at no smoothing. Random weights are left as they are.
+        """
+        start, lower, upper = domain
+        zero, powers = ~start.any(), np.arange(-16, 17).astype(start.dtype)
+        factors = jnp.where(zero, 4**powers, 2 ** (powers / 2))[:, None]
+        tried = jnp.clip(jnp.vstack([start, factors * jnp.where(zero, 1, start)]), lower, upper)
+        values = lax.stop_gradient(lax.map(value, tried))
+        plain = (start >= 0).all() | (start <= 0).all()
+        # Of equal ones, the nearest to the start.
+        scores = jnp.nan_to_num(values, nan=jnp.inf) + 1e-5 * np.r_[0, abs(powers)].astype(
+            start.dtype
+        )
+        return tried[plain * jnp.argmin(scores)], jnp.nanmax(values) > jnp.nanmin(values)
+
+    def _scout(self, family: Estimator, y: Array, domain: tuple, key: Array) -> Terrain:
         """Bisect a line of parameters towards the largest change: a jump does not shrink."""
         family, y, (start, lower, upper) = lax.stop_gradient((family, y, domain))
         move = (self._scale(start) + jnp.abs(start) / 2) * random_signs(key, len(start), y.dtype)
@@ -63,25 +82,25 @@ class Descent:
         return Terrain(sizes[0] != 0, (sizes[-1] > 2e-3 * sizes[0]) & (not self.continuous))
 
     def __call__(
-        self, family: Estimator, y: Array, noise: Noise, domain: tuple, terrain: Terrain, key: Array
-    ) -> tuple[Any, Array]:
-        """The parameters, and the criterion at each step."""
+        self, family: Estimator, y: Array, noise: Noise, domain: tuple, key: Array
+    ) -> tuple[Any, Array, Array]:
+        """The parameters, the criterion at each step, and whether they affect the fit."""
         import optax
 
-        start, lower, upper = domain
-        scale, total = self._scale(start), noise.total(y.size)
-        pairs = int(np.clip(1024 // y.size, 1, 3))
-        own = self.optimizer is None
+        (start, lower, upper), total = domain, noise.total(y.size)
+        pairs, own = int(np.clip(1024 // y.size, 1, 3)), self.optimizer is None
+        key, comparing, scouting = jax.random.split(key, 3)
+
+        def value_at(theta: Array, key: Array = comparing, pairs: int = 2 * pairs) -> Array:
+            return criterion(family.at(self.layout.unflatten(theta)), y, noise, key, pairs) / total
+
+        start, varies = self._launch(value_at, domain) if own else (start, False)
+        scale, terrain = self._scale(start), self._scout(family, y, (start, lower, upper), scouting)
         rate = optax.cosine_decay_schedule(RATE, self.steps)
         optimizer = optax.adam(rate, b2=0.95, eps=0, eps_root=1e-24) if own else self.optimizer
 
-        def params_at(u: Array) -> Any:
-            return self.layout.unflatten(jnp.clip(scale * jnp.sinh(u) if own else u, lower, upper))
-
-        def criterion(u: Array, key: Array) -> Array:
-            fit = family.at(params_at(u))
-            covariance = perturbed(fit, y, noise, key, pairs).value[1]
-            return (jnp.sum((y - fit(y)) ** 2) + 2 * covariance) / total - 1
+        def theta_at(u: Array) -> Array:
+            return jnp.clip(scale * jnp.sinh(u) if own else u, lower, upper)
 
         def measure(u: Array, turn: Array) -> tuple[Array, Array]:
             """The criterion and its slope, from two looks.
@@ -94,7 +113,9 @@ class Descent:
 
             def look(side: Array) -> tuple[Array, Array]:
                 draws = jax.random.fold_in(key, 3 * turn + 1 + (side > 0) * ~terrain.jumps)
-                return jax.value_and_grad(criterion)(u + side * span * signs, draws)
+                return jax.value_and_grad(lambda u: value_at(theta_at(u), draws, pairs))(
+                    u + side * span * signs
+                )
 
             values, slopes = lax.map(look, np.array([1, -1], u.dtype))
             slope = slopes.mean(axis=0)
@@ -121,4 +142,8 @@ class Descent:
         first = jnp.arcsinh(start / scale) if own else start
         state = first, first, optimizer.init(self.layout.unflatten(first))
         (_, last, _), history = lax.scan(step, state, jnp.arange(self.steps))
-        return params_at(last), history
+        # A step across a large jump cannot be taken back, so the start stands if it is clearly better.
+        ends = jnp.stack([theta_at(last), start])
+        after, before = lax.map(partial(value_at, pairs=8 * pairs), lax.stop_gradient(ends))
+        best = ends[(after > before + (2 / y.size) ** 0.5).astype(int)]
+        return self.layout.unflatten(best), history, terrain.responds | varies

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import gammaln, logsumexp
+from jax.scipy.special import gammaln
 from jax.typing import DTypeLike
 
 from sokolstat.core.loops import is_traced, mapped
@@ -17,13 +17,13 @@ from sokolstat.core.options import count, positive, require_choice
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.staging import Staged, stage
 from sokolstat.core.status import Status, first_failure, growing, settle
+from sokolstat.risk import mixture
 from sokolstat.risk.calling import read_signal, run
 from sokolstat.risk.estimator import ROOM
 from sokolstat.risk.results import Posterior
 
-ATOMS, MOST_ATOMS = 256, 4096
-WIDEST_SPACING, WIDEST_GAP = 0.5, 6  # in standard deviations of one observation
-EM_STEPS = 300
+ATOMS, MOST_ATOMS = 256, 2048
+WIDEST_SPACING = 0.7  # in standard deviations of one observation
 
 
 class _Family(NamedTuple):
@@ -54,7 +54,7 @@ _FAMILIES = {
         lambda x: (x >= 0) & (x < np.inf) & (x == x.round()),
         lambda mean, x, c: x * jnp.log(mean) - mean - gammaln(x + 1),
         lambda x, c: jnp.sqrt(4 * x + 1),
-        lambda t, c: (t**2 - 1) / 4,
+        lambda t, c: (jnp.maximum(t, 1) ** 2 - 1) / 4,
         lambda x, c: jnp.maximum(x, 1e-10),
     ),
     "gamma": _Family(
@@ -84,7 +84,7 @@ def tweedie(
     """The posterior mean and variance of each observation's parameter, with the prior unknown.
 
     For a density `h(x) exp(eta x - A(eta))` and a marginal q, those of eta are the first two
-    derivatives of `log(q / h)`. q is fitted as a mixture of the family by maximum likelihood, so
+    derivatives of `log(q / h)`. q is fitted as a smooth mixture of the family, so
     the means are monotone in x and the variances are positive.
 
     Args:
@@ -142,34 +142,6 @@ class _Task(NamedTuple):
     ordered: Array | None
 
 
-def _binned(t: Array, size: int) -> tuple[Array, Array, Array]:
-    """An even grid over the sorted `t` that skips wide gaps, its counts, and its spacing."""
-    u = jnp.cumulative_sum(jnp.minimum(jnp.diff(t), WIDEST_GAP), include_initial=True)
-    spacing = jnp.where(u[-1] > 0, u[-1], 1e-3) / (size - 1)
-    grid = spacing * jnp.arange(size, dtype=t.dtype)
-    nearest = jnp.searchsorted((u[1:] + u[:-1]) / 2, grid) if len(t) > 1 else 0
-    cell = jnp.minimum((u / spacing).astype(int), size - 2)
-    share = u / spacing - cell
-    counts = jnp.zeros_like(grid).at[cell].add(1 - share).at[cell + 1].add(share)
-    return t[nearest] + grid - u[nearest], counts, spacing
-
-
-def _mixture(logpdf: Callable, atoms: Array, points: Array, counts: Array) -> Array:
-    """The atoms' masses. EM stops short of the maximum, which would be needlessly spiky."""
-    table = jax.vmap(jax.vmap(logpdf, (0, None)), (None, 0))(atoms, points)
-    likelihood, shares = jax.nn.softmax(table, axis=1), counts / counts.sum()
-    tiny = float(jnp.finfo(atoms.dtype).tiny) ** 0.25
-
-    def step(masses: Array, _: None) -> tuple[Array, None]:
-        return masses * (shares / (likelihood @ masses) @ likelihood) + tiny, None
-
-    return lax.scan(step, jnp.full_like(atoms, 1 / len(atoms)), length=EM_STEPS)[0]
-
-
-def _mixed(logpdf: Callable, atoms: Array, log_masses: Array, x: Array) -> Array:
-    return logsumexp(log_masses + jax.vmap(logpdf, (0, None))(atoms, x))
-
-
 @dataclass(frozen=True)
 class _Plan:
     name: str | None
@@ -181,20 +153,21 @@ class _Plan:
         logpdf: Any = partial(family.logpdf, c=c) if family else task.density
         checks = [(family.allows(x) if family else jnp.isfinite(x), Status.BAD_INPUT)]
         checks.append(((c > 0) & (c < jnp.inf), Status.BAD_INPUT))
-        points, counts = x, jnp.ones_like(x)
+        points, counts, spacing = x, jnp.ones_like(x), None
         if family and task.ordered is not None:
-            grid, binned, spacing = _binned(family.steady(task.ordered, c), self.size)
+            grid, binned, spacing = mixture.binned(family.steady(task.ordered, c), self.size)
             atoms = family.atom(centres := family.observed(grid, c), c)
             points, counts = (centres, binned) if len(x) > 2 * self.size else (points, counts)
             checks.append((spacing <= WIDEST_SPACING, Status.TOO_FEW_ATOMS))
         elif atoms is not None:
             excess = jax.vmap(lambda eta: jax.grad(logpdf, 1)(eta, x[0]) - eta)(atoms)
             checks.append((~(jnp.ptp(excess) > 1e-4 * jnp.ptp(atoms)), Status.NOT_NATURAL))
-        marginal: Any = task.marginal
-        if marginal is None and atoms is not None:
-            masses = _mixture(logpdf, atoms, points, counts)
-            marginal = partial(_mixed, logpdf, atoms, jnp.log(masses))
-        moments = partial(self._moments, marginal, logpdf, c, atoms)
+            atoms = jnp.sort(atoms)
+        moments = partial(self._moments, task.marginal, logpdf, c, atoms)
+        if task.marginal is None and atoms is not None:
+            table = jax.vmap(jax.vmap(logpdf, (0, None)), (None, 0))(atoms, points)
+            masses = mixture.prior(table, counts, spacing)
+            moments = partial(mixture.moments, logpdf, atoms, masses)
         mean, variance, density = mapped(moments, x, max(ROOM // 8 // self.size, 1))
         status = first_failure(*checks, (jnp.isfinite(mean + variance), Status.NOT_FINITE))
         return Posterior(

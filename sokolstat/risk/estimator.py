@@ -93,7 +93,13 @@ class _Host:
     def __call__(self, params: Any, y: Array) -> Any:
         self.progress.update()
         params = jax.tree.map(lambda x: np.array(x) if np.ndim(x) else x.item(), params)
-        return self.flat(self.function, params, np.array(y))
+        try:
+            return np.array(self.flat(self.function, params, np.array(y)))  # it may reuse a buffer
+        except AttributeError as error:
+            error.add_note(
+                "The estimator is given a NumPy array, even if y is a series or a frame."
+            )
+            raise
 
 
 def read_estimator(function: Any, y: Any, params: Any = None) -> Estimator:

@@ -12,14 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sokolstat.core.options import count
 from sokolstat.risk.estimator import Estimator
 from sokolstat.risk.noise import Noise
 from sokolstat.risk.probing import Sums
 
-STEP = 0.05**0.5
 ROOT_2 = 2**0.5
 NODES = np.array([1, -1, ROOT_2, -ROOT_2])
 GOLDEN = (5**0.5 - 1) / 2
+
+
+def step_for(y: Array) -> float:
+    """h. Its bias adds up over the entries, while noise averages out, so it falls with their number."""
+    return (0.05 * min(1, 100 / y.size) ** 0.2) ** 0.5
+
+
+def pairs_in(draws: int) -> int:
+    return -(-count(draws, "draws", 4) // 2)
 
 
 def pairs_for(size: int, most: int, numbers: int) -> int:
@@ -29,9 +38,9 @@ def pairs_for(size: int, most: int, numbers: int) -> int:
 
 def finite_step(estimator: Estimator, y: Array, noise: Noise, white: Array) -> Array:
     """The whole of df and the covariance along one direction, without derivatives."""
-    move = STEP * noise.colour(white)
+    move = step_for(y) * noise.colour(white)
     fits = estimator.each(lambda estimator, t: estimator(y + t * move), NODES.astype(y.dtype))
-    return _difference(fits) @ noise.duals(white).T / STEP
+    return _difference(fits) @ noise.duals(white).T / step_for(y)
 
 
 def _difference(fits: Array) -> Array:
@@ -49,7 +58,7 @@ def jumps(estimator: Estimator, y: Array, noise: Noise, white: Array, turn: Arra
     direction, duals = noise.colour(white), noise.duals(white)
 
     def look(estimator: Estimator, t: Array) -> tuple[Array, Array]:
-        return estimator.slopes(y + STEP * t * direction, duals, direction)
+        return estimator.slopes(y + step_for(y) * t * direction, duals, direction)
 
     fits, slopes = estimator.each(look, nodes)
     centre, (inner, outer, between) = slopes[6], (slopes[0:6:2] + slopes[1:6:2]) / 2
@@ -57,7 +66,7 @@ def jumps(estimator: Estimator, y: Array, noise: Noise, white: Array, turn: Arra
     expected = centre + u * (inner - centre) + u * (u - 1) / 2 * (outer - 2 * inner + centre)
     weight = jnp.where(extra < 1, 2 * ROOT_2 - 1, -1).astype(y.dtype)
     integral = 0.8 * centre + 0.4 * inner - 0.2 * outer + weight * (between - expected)
-    return _difference(fits) @ duals.T / STEP - integral
+    return _difference(fits) @ duals.T / step_for(y) - integral
 
 
 Along = Callable[[Estimator, Array, Array], Array]  # of the estimator, a direction and its turn
@@ -76,6 +85,12 @@ def averaged(along: Along, estimator: Estimator, y: Array, key: Array, pairs: in
 
 def perturbed(estimator: Estimator, y: Array, noise: Noise, key: Array, pairs: int) -> Sums:
     return averaged(lambda e, white, _: finite_step(e, y, noise, white), estimator, y, key, pairs)
+
+
+def criterion(estimator: Estimator, y: Array, noise: Noise, key: Array, pairs: int) -> Array:
+    """The risk by perturbation alone, whose gradient sees df change."""
+    covariance = perturbed(estimator, y, noise, key, pairs).value[1]
+    return jnp.sum((y - estimator(y)) ** 2) - noise.total(y.size) + 2 * covariance
 
 
 def missed(estimator: Estimator, y: Array, noise: Noise, key: Array | None, pairs: int) -> Sums:

@@ -115,7 +115,9 @@ class Tuned(_Numbers):
     status: Array
 
     def __repr__(self) -> str:
-        return self._shown(**({} if self.risk is None else {"risk": self.risk, "df": self.df}))
+        return self._shown(
+            **({"optimistic": self.optimistic} if self.risk is None else {"risk": self.risk})
+        )
 
     def summary(self) -> Summary:
         self._require_one()

@@ -36,7 +36,7 @@ def james_stein(
     require_choice(towards, "towards", ("zero", "mean"))
     y, centred = read_signal(y, "y", dtype := working_dtype(dtype)), towards == "mean"
     if y.size < 3 + centred:
-        raise ValueError(f"Shrinking towards the {towards} needs {3 + centred} or more entries.")
+        raise ValueError(f"towards={towards!r} needs {3 + centred} or more entries.")
     return run(_Plan(centred, bool(positive)), (None, y, one_scale(sigma, dtype)), throw)
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from sokolstat.core.linalg import root_of
-from sokolstat.core.options import count, require_key
+from sokolstat.core.options import require_key
 from sokolstat.core.status import Status, first_failure
 from sokolstat.risk.calling import read_signal, run
 from sokolstat.risk.estimator import Estimator, read_estimator
 from sokolstat.risk.noise import read_noise
-from sokolstat.risk.perturbation import averaged
+from sokolstat.risk.perturbation import averaged, pairs_in
 from sokolstat.risk.probing import traces
 from sokolstat.risk.results import Simulated
 from sokolstat.risk.stein import Task
@@ -48,7 +48,7 @@ def simulate_df(
     task = Task(
         read_estimator(estimator, mean), mean.ravel(), read_noise(mean, sigma, noise_cov), key
     )
-    return run(_Plan(-(-count(draws, "draws", 4) // 2)), task, throw, "mean")
+    return run(_Plan(pairs_in(draws)), task, throw, "mean")
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sokolstat.core.linalg import root_of
-from sokolstat.core.options import count, require_key
+from sokolstat.core.options import require_key
 from sokolstat.core.status import Status, first_failure
 from sokolstat.risk.calling import read_signal, run
 from sokolstat.risk.estimator import Estimator, read_estimator
 from sokolstat.risk.noise import Noise, read_noise
-from sokolstat.risk.perturbation import missed, pairs_for, perturbed
+from sokolstat.risk.perturbation import missed, pairs_for, pairs_in, perturbed
 from sokolstat.risk.probing import Sums, probes_for, traces
 from sokolstat.risk.results import Divergence, Risk
 from sokolstat.solvers.implicit import shortcut
@@ -187,5 +187,5 @@ def plan_for(
         require_key(key, "JAX cannot differentiate the estimator, so y must be perturbed. That")
     elif key is not None:
         require_key(key, "sure")
-    pairs = pairs_for(y.size, 100, 2**21) if draws is None else -(-count(draws, "draws", 4) // 2)
+    pairs = pairs_for(y.size, 100, 2**21) if draws is None else pairs_in(draws)
     return Plan(y.shape, continuous, probes_for(y.size, probes, key), pairs)

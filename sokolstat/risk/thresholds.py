@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from sokolstat.core.loops import is_traced, mapped
 from sokolstat.core.options import require_choice
 from sokolstat.core.precision import working_dtype
-from sokolstat.risk.boundary import Curves, assemble, boundary_term, read_levels
+from sokolstat.risk.boundary import BANDWIDTH, Curves, assemble, boundary_term, read_levels
 from sokolstat.risk.calling import read_signal, run
 from sokolstat.risk.estimator import ROOM
 from sokolstat.risk.noise import one_scale
@@ -116,7 +116,9 @@ def _singular(task: tuple) -> RiskPath:
     ratios = jnp.where(gaps > 0, values**2 / jnp.where(gaps > 0, gaps, 1), 0)
     coupling = jnp.triu(jnp.cumulative_sum(ratios, axis=0, include_initial=True)).sum(axis=1)
     divergence = rank * (a + b - rank) + 2 * coupling[rank.astype(int)]
-    curves = Curves(levels, rss, divergence, boundary_term(values, 1, levels, sigma))
+    curves = Curves(
+        levels, rss, divergence, boundary_term(values, 1, levels, sigma, bandwidth=BANDWIDTH)
+    )
 
     def fit(level: Array) -> Array:
         return left * jnp.where(values > level, values, 0) @ right

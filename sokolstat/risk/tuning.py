@@ -14,12 +14,12 @@ from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, require_key
 from sokolstat.core.parameters import Layout, flatten
 from sokolstat.core.precision import require
-from sokolstat.core.status import Status, first_failure
+from sokolstat.core.status import FitError, Status, first_failure
 from sokolstat.risk import descent
 from sokolstat.risk.calling import read_signal, run
 from sokolstat.risk.estimator import Estimator, read_estimator
 from sokolstat.risk.noise import Noise, read_noise
-from sokolstat.risk.perturbation import averaged, finite_step, pairs_for, perturbed
+from sokolstat.risk.perturbation import averaged, criterion, finite_step, pairs_for, pairs_in
 from sokolstat.risk.results import Tuned
 from sokolstat.risk.stein import Plan, Task, plan_for
 
@@ -93,9 +93,20 @@ def tune(
         if not estimator.differentiable:
             raise ValueError("JAX cannot differentiate the family. Give grid= instead of start.")
         method = descent.Descent(layout, count(steps, "steps", 1), optimizer, bool(continuous))
-    pairs = pairs_for(y.size, 16, 2**15) if draws is None else -(-count(draws, "draws", 4) // 2)
+    pairs = pairs_for(y.size, 16, 2**15) if draws is None else pairs_in(draws)
     plan = _Plan(method, plan_for(estimator, y, key, bool(continuous), None, None), risk * pairs)
-    tuned = run(plan, Search(estimator, y.reshape(-1), noise, key, domain), throw)
+    try:
+        tuned = run(plan, Search(estimator, y.reshape(-1), noise, key, domain), throw)
+    except FitError as error:
+        if (
+            grid is not None
+            and not is_traced(error.result)
+            and (bad := np.isnan(error.result.history)).any()
+        ):
+            error.detail = (
+                f"The fit is not finite for the candidate at position {bad.argmax()} of the grid."
+            )
+        raise
     return (
         replace(tuned, params=eqx.combine(tuned.params, fixed)) if jax.tree.leaves(fixed) else tuned
     )
@@ -155,15 +166,12 @@ class _Plan:
 
     def __call__(self, search: Search) -> Tuned:
         family, y, noise, key, domain = search
-        scouting, searching, assessing, repeating = jax.random.split(key, 4)
-        terrain: Any = self.method.scout(family, y, domain, scouting) if self.method else None
+        searching, assessing, repeating = jax.random.split(key, 3)
 
-        def choose(family: Estimator, y: Array) -> tuple[Any, Array]:
-            if self.method:
-                return self.method(family, y, noise, domain, terrain, searching)
-            return _best_of(family, y, noise, domain, searching)
+        def choose(family: Estimator, y: Array) -> tuple[Any, Array, Any]:
+            return (self.method or _best_of)(family, y, noise, domain, searching)
 
-        params, history = choose(family, y)
+        params, history, responds = choose(family, y)
         chosen = self.final(Task(family.at(params), y, noise, assessing))
         risk = df = risk_se = None
         if self.pairs:
@@ -181,7 +189,7 @@ class _Plan:
             (noise.suits(y), Status.BAD_INPUT),
             (~jnp.isnan(history) & (risk is None or jnp.isfinite(risk)), Status.NOT_FINITE),
             chosen.status,
-            (jnp.asarray(terrain is None or terrain.responds), Status.NO_EFFECT),
+            (jnp.asarray(responds), Status.NO_EFFECT),
         )
         return Tuned(
             params=params,
@@ -196,14 +204,10 @@ class _Plan:
         )
 
 
-def _best_of(family: Estimator, y: Array, noise: Noise, grid: Any, key: Array) -> tuple[Any, Array]:
+def _best_of(family: Estimator, y: Array, noise: Noise, grid: Any, key: Array) -> tuple:
     """The candidates share their perturbations, which then largely cancel from the comparison."""
     pairs = pairs_for(y.size, 8 if family.mode == "host" else 32, 2**15)
-
-    def criterion(family: Estimator, params: Any) -> Array:
-        fit = family.at(params)
-        covariance = perturbed(fit, y, noise, key, pairs).value[1]
-        return jnp.sum((y - fit(y)) ** 2) - noise.total(y.size) + 2 * covariance
-
-    values = family.each(criterion, grid, cost=4 * pairs)
-    return jax.tree.map(lambda x: jnp.asarray(x)[jnp.argmin(values)], grid), values
+    values = family.each(
+        lambda f, params: criterion(f.at(params), y, noise, key, pairs), grid, 4 * pairs
+    )
+    return jax.tree.map(lambda x: jnp.asarray(x)[jnp.argmin(values)], grid), values, True

@@ -42,6 +42,7 @@ class Knots(NamedTuple):
 class Path(NamedTuple):
     coefs: Array
     reached: Array  # for each level
+    free: Array  # the unpenalised columns that are in the fit, even if at zero
     knots: Knots
     status: Array
 
@@ -68,6 +69,11 @@ class _Course(NamedTuple):
     levels: Array  # falling
     rows: Array  # where each is recorded
     tolerance: Array
+    limit: Array  # on the violation of a point that is recorded
+
+
+def stages(capacity: int, *smaller: int) -> list[int]:
+    return [*(k for k in (*smaller, *STAGES) if 1.4 * k < capacity), capacity]
 
 
 def _ceiling(dtype: jnp.dtype) -> float:
@@ -206,7 +212,7 @@ def _round(course: _Course, enough: Array, walk: _Walk) -> _Walk:
         segments.signs[kept, first],
         jnp.block([[walk.gram, cross[:, :k].T], [cross]])[first][:, first],
         level,
-        walk.done + count,
+        walk.done + jnp.cumprod(recording & (check.errors[:points] <= course.limit)).sum(),
         _priorities(course, check, count, passed.sum()),
         jnp.where(moved, UNLIMITED, jnp.maximum(last // 2, 1)),
         jnp.where(onward, 0, walk.stalls + 1),
@@ -231,7 +237,9 @@ def solve(
     eps, size = float(jnp.finfo(dtype).eps), jnp.sqrt(loss.magnitude)
     units = jnp.where(loss.squares > 0, lax.rsqrt(loss.squares + l2), 1)
     rows = jnp.argsort(levels, descending=True)
-    course = _Course(lasso, units, weights * units, levels[rows], rows, eps**0.75 * size)
+    course = _Course(
+        lasso, units, weights * units, levels[rows], rows, eps**0.75 * size, eps**0.4 * size
+    )
     priority = jnp.where(weights == 0, jnp.inf, jnp.abs(loss.target) / weights)
     priority /= jnp.where(jnp.isfinite(priority), priority, 0).max()
     zero, room = jnp.array(0), (8 * capacity + 64 if knots else 1)
@@ -251,12 +259,12 @@ def solve(
     )
 
     def exact(walk: _Walk) -> Array:
-        return (walk.stalls < MOST_STALLS) & (walk.error <= eps**0.4 * size)
+        return (walk.stalls < MOST_STALLS) & (walk.error <= course.limit)
 
     def going(most: Array, walk: _Walk) -> Array:
         return exact(walk) & (walk.done < len(levels)) & (jnp.abs(walk.signs).sum() < most)
 
-    for k in [*(k for k in STAGES if 1.4 * k < capacity), capacity]:
+    for k in stages(capacity):
         extra = (0, k - len(walk.columns))
         index, signs, gram = (jnp.pad(x, extra) for x in walk[:3])
         most = jnp.minimum(enough, k + (complete and k == capacity))
@@ -268,7 +276,8 @@ def solve(
         (exact(walk) & ((walk.knot_count <= room) | (not knots)), Status.ILL_CONDITIONED),
         ((walk.done == len(levels)) | (enough <= capacity), Status.TOO_MANY_COLUMNS),
     )
-    return Path(walk.coefs, jnp.argsort(rows) < walk.done, walk.knots, status)
+    free = jnp.zeros(len(units), bool).at[walk.columns].max(walk.signs != 0) & (weights == 0)
+    return Path(walk.coefs, jnp.argsort(rows) < walk.done, free, walk.knots, status)
 
 
 def _gradient(coefs: Array, args: tuple[Lasso, Array, Array]) -> Array:
@@ -276,12 +285,12 @@ def _gradient(coefs: Array, args: tuple[Lasso, Array, Array]) -> Array:
     return l2 * coefs - loss.pull(coefs) + level * jnp.where(signs == 0, 0, weights) * signs
 
 
-def differentiable(lasso: Lasso, levels: Array, coefs: Array) -> Array:
+def differentiable(lasso: Lasso, levels: Array, coefs: Array, free: Array) -> Array:
     """The solutions, with their derivatives in the problem and the levels."""
     diagonal = lax.stop_gradient(lasso.loss.squares + lasso.l2)
     diagonal = jnp.where(diagonal > 0, diagonal, 1)
 
     def one(level: Array, x: Array) -> Array:
-        return stationary(_gradient, x, x != 0, diagonal, (lasso, level, jnp.sign(x)))
+        return stationary(_gradient, x, (x != 0) | free, diagonal, (lasso, level, jnp.sign(x)))
 
     return jax.vmap(one)(levels, coefs)

@@ -106,7 +106,7 @@ def follow(
         allowed = (diagonal > 400 * eps) & (weights < jnp.inf) & (count < most)
         moves = (side * base > tolerance) & jnp.where(signs == 0, allowed, weights > 0)
         at = side * base / rate
-        # Ties go to the first column, which cannot cycle (Murty's rule).
+        # Ties go to the first column, so that only rounding can cause a cycle (Murty's rule).
         at = jnp.where((rate <= 0) | (at > level * (1 - 50 * eps)), level, at)
         at = jnp.where((signs == 0) & allowed & (weights == 0), level, jnp.where(moves, at, -1))
         return (j := jnp.argmax(at)), _item(at, j)

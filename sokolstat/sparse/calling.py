@@ -14,7 +14,9 @@ from sokolstat.core.status import Status, guarded, peek, settle
 from sokolstat.risk.noise import one_scale
 from sokolstat.sparse.folds import even_folds
 from sokolstat.sparse.linear_results import CRITERIA
-from sokolstat.sparse.selection import Inputs, Method, Plan
+from sokolstat.sparse.method import Method
+from sokolstat.sparse.noise import is_tall
+from sokolstat.sparse.selection import Inputs, Plan
 from sokolstat.sparse.table import (
     Data,
     Names,
@@ -58,7 +60,16 @@ class Request(NamedTuple):
 
     def attempt(self, method: Method, levels: Any, settings: Any, *, single: bool = False) -> Any:
         folds, number = self.folds
-        plan = Plan(method, self.names, self.intercept, self.select, number, self.risk, single)
+        plan = Plan(
+            method,
+            self.names,
+            self.intercept,
+            self.select,
+            number,
+            self.risk,
+            is_tall(self.data),
+            single,
+        )
         return self.checked(plan, Inputs(self.data, levels, self.sigma, folds, settings))
 
     def checked(self, plan: Callable, inputs: Any) -> Any:

@@ -106,3 +106,23 @@ def as_design(data: Data, intercept: bool) -> Design:
     # NumPy reads the table where it lies, and uses the symmetry of X'X, which XLA does not.
     with np.errstate(all="ignore"):
         return _as_moments(jax.tree.map(np.asarray, data), intercept, np)
+
+
+def mean_squares(data: Data, design: Design, coefs: Array, intercept: bool) -> Array:
+    """Of the residuals. For a close fit they need the rows, since the moments cancel."""
+    if isinstance(design.loss, Moments) and not is_traced(design, coefs):
+        found = _mean_square(design.loss, coefs)
+        if np.min(np.asarray(found)) > np.finfo(coefs.dtype).eps ** 0.4 * np.asarray(
+            design.loss.magnitude
+        ):
+            return found
+    return _mean_square(with_rows(data, design, intercept).loss, coefs)
+
+
+def with_rows(data: Data, design: Design, intercept: bool) -> Design:
+    return design if isinstance(design.loss, Rows) else as_rows(data, intercept)
+
+
+@jax.jit
+def _mean_square(loss: Linear, coefs: Array) -> Array:
+    return loss.mean_square(coefs)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from sokolstat.core.loops import compiled_method
 from sokolstat.core.status import first_failure
 from sokolstat.sparse.design import Design
-from sokolstat.sparse.selection import Method, Points
+from sokolstat.sparse.method import Method, Points
 
 MOST_COLUMNS = 20
 TEMPERATURE = 0.1  # in units of the noise variance
@@ -61,7 +61,7 @@ class BestSubset(Method):
         return "size" if self.by_size else "penalty"
 
     @compiled_method
-    def prepare(self, design: Design, settings: None, rows: int) -> _Problem:
+    def prepare(self, design: Design, settings: None, tall: bool) -> _Problem:
         target = design.loss.target * design.units * jnp.sqrt(design.size)
         return _Problem(design.gram(), target, design)
 

@@ -9,10 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from sokolstat.core.loops import is_traced, watched
+from sokolstat.risk.perturbation import GOLDEN
 from sokolstat.sparse.design import Design
 from sokolstat.sparse.table import Data
-
-GOLDEN = (5**0.5 - 1) / 2
 
 
 def even_folds(rows: int, number: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from sokolstat.risk.noise import Noise
 from sokolstat.risk.perturbation import missed
 from sokolstat.sparse.design import MOST_MOMENTS, Design
 from sokolstat.sparse.least_squares import factor, nested_coefs
-from sokolstat.sparse.selection import Method, Points, falling
+from sokolstat.sparse.method import Method, Points, falling
 
 
 class _Columns(NamedTuple):
@@ -59,6 +59,11 @@ def _pick(columns: _Columns, pull: Array, steps: int, forward: bool) -> _Picks:
     return _Picks(order, real, root)
 
 
+def forward_order(design: Design, steps: int) -> tuple[Array, Array]:
+    """The columns that forward selection takes, and which steps found one."""
+    return _pick(_columns(design), design.loss.target * design.units, steps, forward=True)[:2]
+
+
 def _spread_out(design: Design, picks: _Picks, nested: Array, sizes: Array) -> Array:
     return (
         jnp.zeros((len(sizes), len(design.spread)), nested.dtype)
@@ -75,7 +80,7 @@ class Screening(Method):
     def title(self) -> str:
         return "Marginal screening"
 
-    def prepare(self, design: Design, settings: None, rows: int) -> Design:
+    def prepare(self, design: Design, settings: None, tall: bool) -> Design:
         return design
 
     def _scores(self, design: Design) -> tuple[Array, Array]:
@@ -131,7 +136,7 @@ class Stepwise(Method):
     def title(self) -> str:
         return "Forward stepwise"
 
-    def prepare(self, design: Design, settings: Array | None, rows: int) -> tuple:
+    def prepare(self, design: Design, settings: Array | None, tall: bool) -> tuple:
         return design, settings
 
     def grid(self, problem: tuple, sigma: Array | None) -> Array:

@@ -18,8 +18,8 @@ from sokolstat.risk.trace import positions
 from sokolstat.solvers import homotopy
 from sokolstat.solvers.linear import Moments
 from sokolstat.sparse.design import Design
-from sokolstat.sparse.noise import is_tall, least_ridge
-from sokolstat.sparse.selection import Method, Points, falling
+from sokolstat.sparse.method import GRID_SIZE, TAIL, Method, Points, falling
+from sokolstat.sparse.noise import least_ridge
 
 
 class Settings(NamedTuple):
@@ -42,6 +42,10 @@ class _Problem(NamedTuple):
     weights: Array  # of the coefficients in their own units
     l2: Array
     pilot: _Pilot | None
+    free: Array | bool = False  # the unpenalised columns in the fit, once they are known
+
+    def support(self, coefs: Array) -> Array:
+        return (coefs != 0) | self.free
 
     @property
     def lasso(self) -> homotopy.Lasso:
@@ -87,8 +91,8 @@ class Lasso(Method):
         kind = "elastic net" if self.elastic else "lasso"
         return ("adaptive " * self.adaptive + "relaxed " * self.relaxed + kind).capitalize()
 
-    def prepare(self, design: Design, settings: Settings, rows: int) -> _Problem:
-        return _Problem(design, settings, *self._penalty(design, settings, is_tall(design, rows)))
+    def prepare(self, design: Design, settings: Settings, tall: bool) -> _Problem:
+        return _Problem(design, settings, *self._penalty(design, settings, tall))
 
     @partial(jax.jit, static_argnums=(0, 3))
     def _penalty(self, design: Design, settings: Settings, tall: bool) -> tuple:
@@ -97,7 +101,12 @@ class Lasso(Method):
         l2 = scale**2 * (0 if settings.l2 is None else settings.l2)
         allowed, pilot = (design.spread > 0) & (shares != jnp.inf), None
         if self.adaptive:
-            size = jnp.abs((pilot := _pilot(design, tall)).coefs) * design.units
+            size = (
+                jnp.abs(
+                    (pilot := _pilot(design._replace(spread=allowed * design.spread), tall)).coefs
+                )
+                * design.units
+            )
             allowed &= (size > 0) | (shares == 0)
             scale = 1 / jnp.where(size > 0, size, 1)
         weights = jnp.where(allowed, jnp.where(allowed, shares, 0) * scale, jnp.inf)
@@ -118,28 +127,35 @@ class Lasso(Method):
         top = jnp.max(problem.penalised * jnp.abs(pull) / shares)
         eps = float(jnp.finfo(top.dtype).eps)
         top = jnp.where(top > 0, top * (1 + eps**0.6), 1)
-        bottom = top * jnp.where(problem.design.size > len(units), 1e-4, 1e-2)
-        if sigma is not None:
-            least = jnp.where(problem.penalised, problem.jitter, 1 / eps * top).min()
-            quiet = 0.1 * sigma**2 / problem.design.size if self.adaptive else 0.3 * sigma * least
-            bottom = jnp.clip(quiet, eps**0.75 * top, bottom)
-        return falling(top, bottom)
+        long = problem.design.size > len(units)
+        bottom = top * jnp.where(long, 1e-4, 1e-2)
+        if sigma is None:
+            return falling(top, bottom)
+        least = jnp.where(problem.penalised, problem.jitter, 1 / eps * top).min()
+        quiet = 0.1 * sigma**2 / problem.design.size if self.adaptive else 0.3 * sigma * least
+        bottom = jnp.clip(quiet, eps**0.75 * top, bottom)
+        # Nearly collinear columns can have their best penalty far lower still.
+        tail = falling(bottom, bottom * jnp.where(long, 1e-4, 0.7), TAIL + 1)[1:]
+        return jnp.append(falling(top, bottom, GRID_SIZE - TAIL), tail)
 
     def points(self, problem: _Problem, levels: Array, sigma: Array | None) -> Points:
         knots = self.relaxed and sigma is not None
         asked = _extended(problem, levels, sigma) if knots else levels
         sizes = {"capacity": self.capacity, "complete": self.complete, "knots": knots}
         path = homotopy.solve(problem.lasso, asked, np.array(self.capacity + 1), **sizes)
-        coefs, status = path.coefs[:-1] if knots else path.coefs, path.status
+        coefs, reached = (x[:-1] if knots else x for x in (path.coefs, path.reached))
+        status, problem = path.status, problem._replace(free=path.free)
         if is_traced(problem, levels):
-            coefs = homotopy.differentiable(problem.lasso, levels, coefs)
+            coefs = homotopy.differentiable(problem.lasso, levels, coefs, path.free)
             valid = [(x >= 0).all() for x in jax.tree.leaves(problem.settings)]
             status = first_failure((jnp.array(valid), Status.BAD_INPUT), status)
         if sigma is None and not self.relaxed:
-            return Points(coefs, status)
+            return Points(coefs, status, reached=reached)
         divergence, refitted = self._per_point(problem, levels, coefs)
         boundary = _boundary(problem, path.knots, levels, sigma) if knots else None
-        return Points(coefs if refitted is None else refitted, status, divergence, boundary)
+        return Points(
+            coefs if refitted is None else refitted, status, divergence, boundary, reached
+        )
 
     def _over_supports(self, work: Callable, problem: _Problem, levels: Array, coefs: Array) -> Any:
         """`work(level, coefs, index, inverse)` at each point, in room that follows its support.
@@ -147,12 +163,10 @@ class Lasso(Method):
         The inverse is that of the curvature on the support, at unit length, and zero on padding.
         """
         loss, units = problem.design.loss, problem.design.units
-        sizes = np.array(
-            [*(k for k in (48, *homotopy.STAGES) if 1.4 * k < self.capacity), self.capacity]
-        )
+        sizes = np.array(homotopy.stages(self.capacity, 48))
 
         def sized(size: int, level: Array, b: Array) -> Any:
-            index, real = positions(b != 0, size)
+            index, real = positions(problem.support(b), size)
             curvature = loss.cross(loss.take(index), index) + jnp.diag(problem.l2[index])
             return work(
                 level, b, index, inverse(curvature * jnp.outer(units[index], units[index]), real)
@@ -161,14 +175,14 @@ class Lasso(Method):
         @jax.checkpoint
         def one(point: tuple[Array, Array]) -> Any:
             branches = [partial(sized, size) for size in sizes.tolist()]
-            return lax.switch((jnp.count_nonzero(point[1]) > sizes).sum(), branches, *point)
+            return lax.switch((problem.support(point[1]).sum() > sizes).sum(), branches, *point)
 
         return lax.map(one, (levels, coefs))
 
     @compiled_method
     def _per_point(self, problem: _Problem, levels: Array, coefs: Array) -> tuple[Array, Any]:
         """The divergence, and the relaxed coefficients."""
-        rank, units = jnp.count_nonzero(coefs, axis=1).astype(coefs.dtype), problem.design.units
+        rank, units = problem.support(coefs).sum(axis=1, dtype=coefs.dtype), problem.design.units
         if not (self.adaptive or self.elastic or self.relaxed):
             return rank, None
 
@@ -200,7 +214,10 @@ class Lasso(Method):
 @jax.jit
 def _extended(problem: _Problem, levels: Array, sigma: Array) -> Array:
     """The levels, and a lower one down to which knots affect them."""
-    return jnp.append(levels, jnp.maximum(levels.min() - REACH * sigma * problem.jitter.max(), 0))
+    reach = REACH * sigma * problem.jitter.max()
+    return jnp.append(
+        levels, jnp.maximum(levels.min() - reach, 1e-3 * jnp.minimum(reach, levels.min()))
+    )
 
 
 @jax.jit

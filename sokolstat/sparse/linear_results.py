@@ -9,7 +9,7 @@ from jax import Array
 
 from sokolstat.core.report import Fit, Summary, Table, labels
 from sokolstat.risk.results import OPTIMISM
-from sokolstat.sparse.table import Names, like_training
+from sokolstat.sparse.table import Names, column_names, like_training
 
 CRITERIA = {
     "sure": "SURE",
@@ -26,9 +26,6 @@ class _Linear(Fit):
         self._require_one(traced=True)
         x = like_training(X, self.columns, coefs.shape[-1], coefs.dtype)
         return coefs @ jnp.asarray(x).T + intercepts[..., None]
-
-    def _names(self, size: int) -> tuple:
-        return self.columns or tuple(f"x{j}" for j in range(size))
 
     def _shown(self, text: str) -> str:
         state = f"; {why}" if (why := self._obstacle()) else ""
@@ -57,11 +54,22 @@ class LinearPath(_Linear):
 
     @property
     def names(self) -> tuple:
-        return self._names(self.coefs.shape[-1])
+        return column_names(self.columns, self.coefs.shape[-1])
 
     def predict(self, X: Any) -> Array:
         """Predictions at every point, of shape (points, rows). A frame is matched by name."""
         return self._predict(X, self.coefs, self.intercepts)
+
+    def choice(self) -> list[str]:
+        """In words: where the criterion is least, and whether it was still falling."""
+        if self.best is None or self.criterion is None:
+            return []
+        levels, values = np.asarray(self.penalties), np.asarray(self.criterion)
+        text = f"The {CRITERIA[self.select]} is least at {self.axis} {levels[self.best]:.4g}"
+        order = np.unique(-levels if self.axis == "penalty" else levels, return_index=True)[1]
+        gain = values[order[max(len(order) - 2, 0)]] - values[self.best]
+        edge = self.best == order[-1] and gain > 1e-3 * abs(values[self.best])
+        return [text + (", the end of the path, and may fall further beyond it." if edge else ".")]
 
     def __repr__(self) -> str:
         return self._shown("{} points, {} columns".format(*self.coefs.shape[-2:]))
@@ -73,9 +81,7 @@ class LinearPath(_Linear):
         if self.select != "sure":
             columns[self.select] = self.criterion
         facts = [] if self.sigma is None else [f"Risk takes the noise to be {self.sigma:.4g}."]
-        if self.best is not None:
-            at = self.penalties[self.best]
-            facts.append(f"The {CRITERIA[self.select]} is least at {self.axis} {at:.4g}.")
+        facts += self.choice()
         table = Table(**{name: column for name, column in columns.items() if column is not None})
         return Summary(f"{self.title} path", facts, table, [OPTIMISM] * (self.risk is not None))
 
@@ -97,7 +103,7 @@ class LinearFit(_Linear):
 
     @property
     def names(self) -> tuple:
-        return self._names(self.coef.shape[-1])
+        return column_names(self.columns, self.coef.shape[-1])
 
     def predict(self, X: Any) -> Array:
         """Predictions for new rows. A frame's columns are matched by name."""
@@ -113,9 +119,9 @@ class LinearFit(_Linear):
         numbers |= {"df": self.df, "sigma": self.sigma, "risk": self.risk}
         facts = [", ".join(f"{key} {x:.5g}" for key, x in numbers.items() if x is not None) + "."]
         kept = table["estimate"] != 0
-        notes = [] if kept.all() else [f"The other {(~kept).sum()} coefficients are zero."]
+        notes = [] if kept.all() else [f"Coefficients at zero, not shown: {(~kept).sum()}."]
         if self.path is not None:
-            notes += [f"The penalty minimises the {CRITERIA[self.path.select]}.", OPTIMISM]
+            notes += [*self.path.choice(), OPTIMISM]
         return Summary(self.title, facts, table[kept], notes)
 
     def _table(self) -> Table:

@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from sokolstat.core.linalg import inverse, root_of
+from sokolstat.core.loops import is_traced
 from sokolstat.solvers import homotopy
 from sokolstat.solvers.linear import Moments
-from sokolstat.sparse.design import Design, as_design
+from sokolstat.sparse.design import Design, as_design, with_rows
 from sokolstat.sparse.folds import even_folds, held_out
+from sokolstat.sparse.ridge_family import Ridge
 from sokolstat.sparse.table import Data
 
 FULLEST = 0.75  # the share of the rows that a fit may use up, and still leave enough for the noise
@@ -20,9 +22,14 @@ PILOT_SIZE = 100
 FOLDS, HELD_OUT = 10, 200  # once this many rows have been predicted, the other folds are skipped
 
 
-def is_tall(design: Design, rows: int) -> bool:
+def is_tall(data: Data) -> bool:
     """Whether least squares on all columns leaves enough rows."""
-    return isinstance(design.loss, Moments) and len(design.spread) + 1 <= FULLEST * rows
+    rows = (
+        len(data.y)
+        if data.weights is None or is_traced(data.weights)
+        else np.count_nonzero(data.weights)
+    )
+    return bool(data.x.shape[1] + 1 <= FULLEST * rows)
 
 
 def least_ridge(size: int, dtype: np.dtype) -> float:
@@ -31,40 +38,56 @@ def least_ridge(size: int, dtype: np.dtype) -> float:
     return max(eps**0.75, 10 * size * eps)
 
 
-def estimate(data: Data, design: Design, intercept: bool) -> Array:
+def estimate(data: Data, design: Design, intercept: bool, tall: bool) -> Array:
     """`sqrt(RSS / (n - df))`: of least squares, or of the lasso that cross-validates best."""
-    if is_tall(design, rows := len(data.y)):
-        return _from_least_squares(design, intercept)
-    levels, capacity = _levels(design), min(design.loss.most, homotopy.CAPACITY)
-    sizes = {"capacity": capacity, "complete": capacity == design.loss.most, "knots": False}
-
-    def follow(design: Design, levels: Array) -> homotopy.Path:
-        weights, l2, enough = _pilot(design.units, design.size, capacity)
-        return homotopy.solve(homotopy.Lasso(design.loss, weights, l2), levels, enough, **sizes)
+    if tall and isinstance(design.loss, Moments) and not is_traced(design):
+        sigma, trusted = _from_moments(design, intercept)
+        if trusted:
+            return sigma
+    if tall:
+        return _from_rows(with_rows(data, design, intercept), intercept)
+    levels, rows = pilot_levels(design := as_design(data, intercept)), len(data.y)
 
     def fit(data: Data) -> tuple[Design, Array, Array]:
-        path = follow(design := as_design(data, intercept), lax.stop_gradient(levels))
+        path = pilot_path(design := as_design(data, intercept), lax.stop_gradient(levels))
         return design, path.coefs, path.reached
 
-    number, path = min(FOLDS, -(-FOLDS * HELD_OUT // rows), rows), follow(design, levels)
+    number, path = min(FOLDS, -(-FOLDS * HELD_OUT // rows), rows), pilot_path(design, levels)
     errors, reached = held_out(fit, lax.stop_gradient(data), even_folds(rows, FOLDS), number, ())
     return _from_lasso(design, levels, path, errors, reached, intercept)
 
 
 @partial(jax.jit, static_argnums=1)
-def _from_least_squares(design: Design, intercept: bool) -> Array:
-    gram, target = design.gram(), design.loss.target * design.units
-    ridge = least_ridge(len(gram), gram.dtype)
-    solved = inverse(gram + ridge * jnp.eye(len(gram), dtype=gram.dtype))
-    rank = jnp.round(len(gram) - ridge * jnp.trace(solved))
-    coefs = solved @ target
-    coefs += solved @ (target - gram @ coefs)
-    squares = design.loss.mean_square(coefs * design.units)
-    return root_of(squares * design.size / (design.size - rank - intercept))
+def _from_moments(design: Design, intercept: bool) -> tuple[Array, Array]:
+    """The estimate, and whether the columns and the residuals leave it enough digits."""
+    varies, loss = design.spread > 0, design.loss
+    solved = inverse(design.gram(), varies)
+    squares = loss.mean_square(solved @ (loss.target * design.units) * design.units)
+    trusted = jnp.trace(solved) * loss.magnitude * jnp.finfo(squares.dtype).eps ** 0.6 < squares
+    return root_of(squares * design.size / (design.size - varies.sum() - intercept)), trusted
+
+
+@partial(jax.jit, static_argnums=1)
+def _from_rows(design: Design, intercept: bool) -> Array:
+    method, zero = Ridge(standardize=True), jnp.zeros(1, design.size.dtype)
+    points: Any = method.points(method.prepare(design, None, True), zero, None)
+    left = design.size - jnp.round(points.divergence[0]) - intercept
+    sigma = root_of(design.loss.mean_square(points.coefs[0]) * design.size / left)
+    return jnp.where(
+        left >= (1 - FULLEST) * design.size - 0.5, sigma, jnp.nan
+    )  # under traced weights
+
+
+def pilot_path(design: Design, levels: Array) -> homotopy.Path:
+    """The standardised lasso, as far as it leaves rows for the noise."""
+    capacity = min(design.loss.most, homotopy.CAPACITY)
+    weights, l2, enough = _pilot(design.units, design.size, capacity)
+    sizes = {"capacity": capacity, "complete": capacity == design.loss.most, "knots": False}
+    return homotopy.solve(homotopy.Lasso(design.loss, weights, l2), levels, enough, **sizes)
 
 
 @jax.jit
-def _levels(design: Design) -> Array:
+def pilot_levels(design: Design) -> Array:
     top = 1.001 * jnp.abs(design.loss.target * design.units).max()
     # The steps lengthen, since only a nearly noiseless response needs the far end.
     return top * (1e-8 ** (np.linspace(0, 1, PILOT_SIZE) ** 2)).astype(top.dtype)
@@ -90,5 +113,5 @@ def _from_lasso(
     usable = path.reached & reached.all(axis=0) & (left > 0)
     best = jnp.argmin(jnp.where(usable, errors, jnp.inf), keepdims=True)
     lasso = homotopy.Lasso(design.loss, *_pilot(design.units, design.size, 1)[:2])
-    coefs = homotopy.differentiable(lasso, levels[best], path.coefs[best])
+    coefs = homotopy.differentiable(lasso, levels[best], path.coefs[best], path.free)
     return root_of(design.loss.mean_square(coefs) * design.size / left[best])[0]

@@ -94,7 +94,7 @@ def lasso(
     l2: Any = None,
     adaptive: bool = False,
     relax: Any = None,
-    select: str = "sure",
+    select: str | None = None,
     folds: Any = None,
     sigma: Any = None,
     weights: Any = None,
@@ -113,7 +113,7 @@ def lasso(
         sigma=sigma,
         intercept=intercept,
         dtype=dtype,
-        select=select,
+        select=_selection(select, "sure", penalty),
         folds=folds,
         risk=risk,
     )
@@ -122,6 +122,12 @@ def lasso(
     return settle(
         _lasso(asked, levels, settings, standardize, adaptive, capacity, True), throw=throw
     )
+
+
+def _selection(select: str | None, default: str, penalty: Any) -> str:
+    if penalty is not None and select is not None:
+        raise ValueError("Give either a penalty, or select= to choose one.")
+    return "sure" if penalty is not None else select or default
 
 
 def _settings(asked: Request, weights: Any, l2: Any, relax: Any, adaptive: bool) -> Settings:
@@ -203,7 +209,7 @@ def ridge(
     penalty: Any = None,
     *,
     penalty_weights: Any = None,
-    select: str = "loo",
+    select: str | None = None,
     folds: Any = None,
     sigma: Any = None,
     weights: Any = None,
@@ -221,7 +227,7 @@ def ridge(
         sigma=sigma,
         intercept=intercept,
         dtype=dtype,
-        select=select,
+        select=_selection(select, "loo", penalty),
         folds=folds,
         risk=risk,
     )

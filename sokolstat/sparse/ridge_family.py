@@ -12,7 +12,7 @@ from sokolstat.core.status import Status, first_failure
 from sokolstat.solvers.implicit import stationary
 from sokolstat.solvers.linear import Rows
 from sokolstat.sparse.design import Design
-from sokolstat.sparse.selection import Method, Points, falling
+from sokolstat.sparse.method import Method, Points, falling
 
 
 class _Spectrum(NamedTuple):
@@ -27,10 +27,13 @@ class _Spectrum(NamedTuple):
         return self.values / jnp.where(self.values > 0, self.values**2 + levels[:, None], 1)
 
 
-def _spectrum(matrix: Array, size: Array | None = None) -> _Spectrum:
+def _spectrum(matrix: Array, unit: Array | None = None) -> _Spectrum:
+    """`unit` is the matrix at unit column length, on which its rank is judged, if that differs."""
     left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
-    floor = jnp.finfo(matrix.dtype).eps * 10 * max(matrix.shape) ** 0.5
-    kept = values > floor * (values[0] if size is None else size)
+    sizes = values if unit is None else jnp.linalg.svdvals(lax.stop_gradient(unit))
+    kept = sizes > jnp.finfo(matrix.dtype).eps * 10 * max(matrix.shape) ** 0.5 * jnp.maximum(
+        sizes[0], 1
+    )
     return _Spectrum(left * kept, values * kept, right)
 
 
@@ -52,18 +55,18 @@ class Ridge(Method):
         return "Ridge"
 
     @compiled_method
-    def prepare(self, design: Design, settings: Array | None, rows: int) -> _Problem:
+    def prepare(self, design: Design, settings: Array | None, tall: bool) -> _Problem:
         shares = jnp.ones_like(design.spread) if settings is None else settings
         allowed = (design.spread > 0) & (shares != jnp.inf)
         weights = jnp.where(allowed, shares, 0) * (design.spread**2 if self.standardize else 1)
         stretch = (weights != 0) * lax.rsqrt(jnp.where(weights != 0, weights, 1))
-        x, free, size = design.loss[0] / len(design.loss[0]) ** 0.5, None, None
-        stretched = x * stretch
+        x, free = design.loss[0] / len(design.loss[0]) ** 0.5, None
         if settings is not None:
-            free, size = _spectrum(x * design.units * (shares == 0)), jnp.linalg.norm(stretched)
-            stretched -= free.left @ (free.left.T @ stretched)
+            free = _spectrum(x * design.units * (shares == 0))
+            x -= free.left @ (free.left.T @ x)
+        unit = None if self.standardize and settings is None else x * design.units * (stretch != 0)
         weights = jnp.where(allowed, weights, jnp.inf)
-        return _Problem(design, weights, stretch, _spectrum(stretched, size), free)
+        return _Problem(design, weights, stretch, _spectrum(x * stretch, unit), free)
 
     @compiled_method
     def grid(self, problem: _Problem, sigma: Array | None) -> Array:
@@ -80,6 +83,11 @@ class Ridge(Method):
         coefs = _solve(*lax.stop_gradient((problem, levels)))
         allowed, squares = weights < jnp.inf, jnp.where(design.spread > 0, design.loss.squares, 1)
         shares = jnp.where(allowed, weights, 0)
+        if len(shares) >= len(design.loss[0]):
+            # Among many solutions, conjugate gradients find the least in their diagonal's norm.
+            squares = jnp.where(
+                shares > 0, shares * jnp.mean(squares * problem.stretch**2), squares
+            )
 
         def one(level: Array, b: Array) -> Array:
             diagonal = lax.stop_gradient(squares + level * shares)

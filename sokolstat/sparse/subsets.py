@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 
 from sokolstat.core.options import count, require_key
 from sokolstat.core.precision import require
+from sokolstat.risk.perturbation import pairs_in
 from sokolstat.sparse.calling import request
 from sokolstat.sparse.enumeration import MOST_COLUMNS, BestSubset
 from sokolstat.sparse.greedy import Screening, Stepwise
@@ -81,7 +82,7 @@ def stepwise_path(
     if risk:
         require_key(key, "Unless risk=False, stepwise_path perturbs y to find its df, so it")
     steps = min(count(steps, "steps", 1), *asked.data.x.shape)
-    return asked.run(Stepwise(steps, -(-count(draws, "draws", 4) // 2)), None, key, False, throw)
+    return asked.run(Stepwise(steps, pairs_in(draws)), None, key, False, throw)
 
 
 def best_subset_path(

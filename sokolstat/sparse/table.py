@@ -20,8 +20,17 @@ class Data(NamedTuple):
     weights: Array | None
 
 
+def column_names(names: Names, size: int) -> tuple:
+    return names or tuple(f"x{j}" for j in range(size))
+
+
 def read_columns(X: Any, dtype: Any) -> tuple[Any, Names]:
     table = frames.columns(X, "X")
+    for key, column in (table or {}).items():
+        if frames.is_categorical(column) and not frames.is_text(column):
+            raise ValueError(
+                f"X[{key!r}] is categorical. Code it as dummies, or convert it to numbers."
+            )
     x = X if table is None else frames.matrix(table, "X")
     x = x if isinstance(x, jax.Array) and x.dtype == dtype else as_float(x, "X", dtype)
     if x.ndim not in (1, 2):
@@ -86,7 +95,10 @@ def like_training(X: Any, names: Names, size: int, dtype: Any) -> Any:
         X = {keys[j]: table[keys[j]] for j in frames.positions(keys, names, "X")}
     x, found = read_columns(X, dtype)
     if x.shape[1] != size:
-        raise ValueError(f"X must have shape (rows, {size}), got {np.shape(x if table else X)}.")
+        raise ValueError(
+            f"X must have shape (rows, {size}), got {np.shape(x if table else X)}. One row must "
+            "keep its axis, as in X[:1] or frame.iloc[[0]]."
+        )
     if not is_traced(x):
         require_complete(x, found)
     return x

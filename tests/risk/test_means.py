@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.scipy import stats
 from numpy.testing import assert_allclose
+from scipy.stats import norm
 
 import sokolstat as ss
 from tests.risk.signals import KEY, MEANS, assert_mean, draws, hard, over_draws, soft
@@ -79,7 +80,9 @@ def test_a_user_s_knots_give_the_built_in_paths():
         (_truncated, jnp.linalg.svdvals, ss.risk.singular_value_threshold),
     ):
         found, expected = (
-            ss.risk.knot_path(family, y, 0.8, levels, knots=knots),
+            ss.risk.knot_path(
+                family, y, 0.8, levels, knots=knots, bandwidth=None if family is hard else 0.3
+            ),
             built_in(y, 0.8, levels),
         )
         for name in "rss", "divergence", "df", "risk", "fitted":
@@ -185,3 +188,27 @@ def test_a_family_in_another_parameter_is_refused():
         ss.risk.tweedie([1.0, 2.5], "poisson")
     with pytest.raises(ValueError, match="sigma"):
         ss.risk.tweedie([1.0, 2.5])
+
+
+def test_the_boundary_term_holds_at_the_high_thresholds_of_large_signals():
+    # Normal quantiles stand in for a sample, without its noise.
+    y, levels = norm.ppf((np.arange(10**6) + 0.5) / 10**6), [3.0, 3.5, 4.0]
+    exact = 10**6 * ss.risk.threshold_risk([0.0], 1.0, levels, kind="hard").df
+    assert_allclose(ss.risk.hard_threshold(y, 1.0, levels).df, exact, rtol=0.04)
+
+
+@pytest.mark.parametrize(("size", "spread"), [(20, 5), (20, 50), (200, 50), (200, 1)])
+def test_tweedie_s_variances_are_honest_for_sparse_data(size, spread):
+    losses, variances = [], []
+    for mean, noise in draws(np.zeros((2, size)), 30):
+        found = ss.risk.tweedie(spread * mean + noise, sigma=1.0, capacity=512)
+        losses.append(np.mean((found.mean - spread * mean) ** 2))
+        variances.append(found.variance.mean())
+    assert np.mean(losses) < 1.2 * spread**2 / (1 + spread**2)
+    assert_allclose(np.mean(variances), np.mean(losses), rtol=0.25)
+
+
+def test_large_counts_keep_their_variances():
+    rng = np.random.default_rng(0)
+    found = ss.risk.tweedie(rng.poisson(rng.normal(1e8, 1e4, 2000)), "poisson")
+    assert_allclose(np.quantile(found.variance / 1e8, [0.1, 0.9]), 0.5, atol=0.15)

@@ -241,3 +241,11 @@ def test_no_point_of_the_lq_sphere_is_nearer_than_the_projection(q):
         x = np.asarray(ss.risk.project_lq(-2 * y, 2, q)) / -2
         assert (x**q).sum() <= 1 + 1e-9
         assert ((x - y) ** 2).sum() <= ((sphere - y) ** 2).sum(axis=1).min() + 1e-10
+
+
+def test_a_function_outside_jax_may_reuse_its_output_buffer():
+    buffer = np.zeros(500)
+    found = ss.sure(
+        lambda y: np.multiply(np.asarray(y), 0.5, out=buffer), MEANS, 1.0, key=KEY, draws=20
+    )
+    assert abs(found.df - 250) < 4 * found.df_se < 25

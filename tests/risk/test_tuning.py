@@ -29,9 +29,13 @@ def test_descent_reaches_the_loss_of_a_grid_search(start):
     assert ours < 1.02 * grid
 
 
-def test_descent_crosses_a_family_s_jumps():
-    tuned = ss.tune(hard, Y, 1.0, 1.5, key=KEY, risk=False)
-    assert loss(tuned.fitted) < 0.15 * loss(hard(1.5, Y))
+@pytest.mark.parametrize("unit", [1.0, 1e-3])
+@pytest.mark.parametrize("start", [0.0, 0.1, 0.5, 20.0])
+def test_descent_escapes_plateaus_and_crosses_jumps_in_any_units(start, unit):
+    for key in jax.random.split(KEY, 3):
+        for family, path in (hard, ss.risk.hard_threshold), (soft, ss.risk.soft_threshold):
+            tuned = ss.tune(family, unit * Y, unit, unit * start, key=key, risk=False)
+            assert loss(tuned.fitted / unit) < 1.1 * loss(path(Y, 1.0).fitted)
 
 
 def test_hundreds_of_parameters_reach_their_closed_form():
@@ -102,7 +106,9 @@ def test_bounds_hold_and_a_dead_start_is_reported():
     options = {"key": KEY, "risk": False, "steps": 40}
     assert_allclose(ss.tune(soft, Y, 1.0, 0.3, bounds=(0, 0.9), **options).params, 0.9)
     with pytest.raises(ss.FitError, match="no effect"):
-        ss.tune(soft, Y, 1.0, 1e3, **options)
+        ss.tune(soft, Y, 1.0, 1e6, **options)
+    with pytest.raises(ss.FitError, match="position 1"):
+        ss.tune(lambda c, y: c * y / c, Y, 1.0, grid=[1.0, 0.0], key=KEY, risk=False)
     with pytest.raises(ValueError, match="either start"):
         ss.tune(soft, Y, 1.0, key=KEY)
     with pytest.raises(ValueError, match="lengths"):

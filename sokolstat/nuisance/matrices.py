@@ -1,0 +1,90 @@
+"""Functions of symmetric matrices, with derivatives that hold at repeated eigenvalues."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sokolstat.core.expm import expm
+from sokolstat.core.precision import require
+from sokolstat.risk.calling import read_signal
+from sokolstat.solvers.implicit import shortcut
+
+
+def _read(matrix: Any, *, definite: bool) -> Array:
+    matrix = read_signal(matrix, "matrix")
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"matrix must be square, got shape {matrix.shape}.")
+    slack = float(np.finfo(matrix.dtype).eps) ** 0.4
+    require(
+        matrix,
+        "matrix",
+        lambda a: np.abs(a - a.T) <= slack * np.abs(a).max(),
+        "finite and symmetric",
+    )
+    if definite:
+        require(matrix, "matrix", lambda a: np.linalg.eigvalsh(a)[0] > 0, "positive definite")
+    return jnp.asarray((matrix + matrix.T) / 2)
+
+
+def spectral(function: Callable, matrix: Array) -> Array:
+    """The function applied to the eigenvalues. It has no derivatives."""
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(matrix))
+    result = vectors * function(values) @ vectors.T
+    return (result + result.T) / 2
+
+
+def exp_differences(values: Array) -> Array:
+    """`(exp(a) - exp(b)) / (a - b)` for all pairs."""
+    gaps = jnp.abs(values[:, None] - values)
+    ratios = jnp.where(gaps == 0, 1, -jnp.expm1(-gaps) / jnp.where(gaps == 0, 1, gaps))
+    return jnp.exp(jnp.maximum(values[:, None], values)) * ratios
+
+
+@jax.jit
+def exp(matrix: Array) -> Array:
+    return shortcut(expm, spectral(jnp.exp, matrix), matrix)
+
+
+@jax.custom_jvp
+def log(matrix: Array) -> Array:
+    return spectral(jnp.log, matrix)
+
+
+@log.defjvp
+def _log_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The inverse of the exponential's derivative. As a solve, it has derivatives of its own."""
+    result = jax.checkpoint(jax.checkpoint(log))(*primals)
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(result))
+
+    def solve(_: Callable, change: Array) -> Array:
+        return vectors @ (vectors.T @ change @ vectors / exp_differences(values)) @ vectors.T
+
+    def forward(change: Array) -> Array:
+        return jax.jvp(expm, (result,), (change,))[1]
+
+    return result, lax.custom_linear_solve(forward, tangents[0], solve, symmetric=True)
+
+
+def matrix_exp(matrix: Any) -> Array:
+    """The exponential of a symmetric matrix, in its own precision."""
+    return exp(_read(matrix, definite=False))
+
+
+def matrix_log(matrix: Any) -> Array:
+    """The logarithm of a symmetric positive definite matrix.
+
+    >>> import jax, jax.numpy as jnp
+    >>> print(jax.grad(lambda a: jnp.trace(ss.nuisance.matrix_log(a)))(2 * jnp.eye(2)).round(9))
+    [[0.5 0. ]
+     [0.  0.5]]
+    """
+    return log(_read(matrix, definite=True))
+
+
+def matrix_power(matrix: Any, power: Any) -> Array:
+    """Any real power of a symmetric positive definite matrix. It is differentiable in both."""
+    return exp(power * matrix_log(matrix))

@@ -1,0 +1,62 @@
+"""The root of a falling function of one number, by safeguarded secant steps."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sokolstat.core.loops import choose
+
+MAX_STEPS = 100
+
+
+class Look(NamedTuple):
+    value: Array  # NaN outside the function's domain
+    slope: Array  # a rough one will do
+    tolerance: Array  # in x
+    memory: Any  # passed on to the next look
+
+
+class Root(NamedTuple):
+    x: Array
+    last: Look  # the latest within the domain
+    found: Array
+    cornered: Array  # against the edge of the domain
+
+
+def falling_root(
+    look: Callable[[Array, Any], Look], inside: Array, start: Array, memory: Any
+) -> Root:
+    """Search from `start`, retreating towards `inside` if need be. It has no derivatives."""
+
+    def step(state: tuple) -> tuple:
+        root, place, low, high, turn = state
+        x, last = root.x, root.last
+        new = look(x, last.memory)
+        valid = jnp.isfinite(new.value + new.slope)
+        right = jnp.where(valid, new.value > 0, x < place)
+        low, high = jnp.where(right, x, low), jnp.where(right, high, x)
+        secant = (new.value - last.value) / (x - place)
+        # Far from the root a secant can be much too steep or flat.
+        trusted = (secant < -jnp.abs(new.slope) / 50) & (secant > -5 * jnp.abs(new.slope))
+        move = -new.value / jnp.where(trusted, secant, -jnp.abs(new.slope))
+        found = valid & (jnp.abs(move) <= new.tolerance)
+        usable = found | valid & (x + move > low) & (x + move < high)
+        last, place = choose(valid, (new, x), (last, place))
+        following = jnp.where(usable, x + move, (jnp.where(valid, low + high, x + place)) / 2)
+        return (
+            Root(following, last, found, high - low <= last.tolerance),
+            place,
+            low,
+            high,
+            turn + 1,
+        )
+
+    def going(state: tuple) -> Array:
+        root = state[0]
+        return ~root.found & ~root.cornered & jnp.isfinite(root.x) & (state[4] < MAX_STEPS)
+
+    zero, no = jnp.zeros_like(start), jnp.array(False)
+    root = Root(start, Look(zero + jnp.nan, zero, zero, memory), no, no)
+    return lax.while_loop(going, step, (root, inside, zero - jnp.inf, zero + jnp.inf, 0))[0]
