@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPILING := tests/test_contract.py tests/test_docs.py
 
 .PHONY: demo test test-slow lint check-wheel benchmark
 
@@ -11,7 +12,8 @@ test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(COMPILING)
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow --optimise $(COMPILING:%=--ignore=%)
 
 lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/ruff check .
@@ -32,6 +34,7 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.lasso
 	$(BIN)/python -m benchmarks.denoising
+	$(BIN)/python -m benchmarks.nuisance
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -13,9 +13,13 @@ matplotlib.use("agg")
 MAPS = Path("/proc/self/maps")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--optimise", action="store_true", help="for tests that simulate at length")
+
+
 def pytest_configure(config):
-    # The quick tests do little but compile, while the simulations need their loops optimised.
-    compile_quickly(0 if config.option.markexpr == "not slow" else 1)
+    # Most tests do little but compile.
+    compile_quickly(int(config.option.optimise))
 
 
 @pytest.fixture(autouse=True)

@@ -46,7 +46,8 @@ if __name__ == "__main__":
         first, later = side_by_side(calls, 3)
         found, peak = calls["sure"](), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         print(
-            f"{denoiser.__name__}: {later['sure'] * 1e3:.1f} ms, {later['sure'] / later['once']:.1f} "
-            f"evaluations, first {first['sure']:.1f} s, df {found.df:.0f} +- {found.df_se:.0f}, "
+            f"{denoiser.__name__}: {later['sure'] * 1e3:.1f} ms, "
+            f"{later['sure'] / later['once']:.1f} evaluations, "
+            f"first {first['sure']:.1f} s, df {found.df:.0f} +- {found.df_se:.0f}, "
             f"peak so far {peak:.2f} GiB"
         )

@@ -85,6 +85,7 @@ def test_jit_agrees_with_a_direct_call_and_has_no_callbacks(estimator):
     assert failed.status == ss.Status.BAD_INPUT and np.isnan(estimator.estimate(failed)).all()
 
 
+@pytest.mark.slow
 def test_vmap_isolates_a_bad_replicate(estimator):
     batch = np.stack([estimator.data(0), spoiled(estimator.data(1)), estimator.data(2)])
     results = jax.vmap(estimator)(batch)
@@ -119,7 +120,7 @@ def test_derivatives_match_finite_differences_and_a_masked_failure_adds_zero(est
         values, ok = jax.vmap(scalar, (0, None))(batch, move)
         return jnp.where(ok | ~masked, values, 0).sum()
 
-    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    @jax.jit
     def derivatives(masked):
         # Inside a scan, JAX can lose custom derivative rules at second order.
         scanned = jax.value_and_grad(

@@ -27,11 +27,9 @@ def _from_line(z: Array, low: float, high: float) -> tuple[Array, Array]:
 
 def to_line(y: Array, low: float, high: float) -> Array:
     """The inverse of `_from_line`."""
-    return (
-        (0 if np.isinf(low) else jnp.log(y - low))
-        - (0 if np.isinf(high) else jnp.log(high - y))
-        + (y if np.isinf(low) and np.isinf(high) else 0)
-    )
+    if np.isinf(low):
+        return y if np.isinf(high) else -jnp.log(high - y)
+    return jnp.log(y - low) - (0 if np.isinf(high) else jnp.log(high - y))
 
 
 def rule(
@@ -49,6 +47,10 @@ def rule(
     def grid(centre: Array, scale: Array) -> tuple[Array, Array]:
         points, stretch = _from_line(centre + scale * offsets, *ends)
         inside = (points > ends[0]) & (points < ends[1])
+        # Further into an end, the derivatives of a logarithm overflow.
+        inside &= (
+            jnp.abs(stretch - stretch[nodes // 2]) < -0.42 * np.log(jnp.finfo(dtype).tiny).item()
+        )
         log_lengths = jnp.where(inside, lengths + jnp.log(scale) + stretch, -jnp.inf)
         return jnp.where(inside, points, points[nodes // 2]), log_lengths
 
@@ -87,5 +89,6 @@ def read_support(support: Any, dtype: Any, counts: int) -> tuple[tuple[float, fl
     if isinstance(support, tuple) and len(support) == 2 and support[0] < support[1]:
         return (float(support[0]), float(support[1])), None
     raise ValueError(
-        f'support must be "real", "positive", "count", (low, high) or a list of points, got {support!r}.'
+        'support must be "real", "positive", "count", (low, high) or a list of points, '
+        f"got {support!r}."
     )

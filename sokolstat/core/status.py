@@ -40,6 +40,7 @@ class Status(enum.IntEnum):
     ILL_CONDITIONED = 17
     BAD_DENSITY = 18
     PATH_DEPENDENT = 19
+    TOO_MANY_TIES = 20
 
     @property
     def cause(self) -> str:
@@ -80,6 +81,8 @@ _CAUSES = {
     "support does not move with the parameters. Large counts or sharp features need more nodes=.",
     Status.PATH_DEPENDENT: "The orthogonal parameter depends on the path that psi takes, so no "
     "global one exists. Use local=True.",
+    Status.TOO_MANY_TIES: "So many pairs fail at the same recorded time that the bias could exceed "
+    "the standard error. Record the times more finely.",
     Status.TOO_MANY_COLUMNS: "More columns enter the fit than there is room for. Raise capacity=, "
     "or use larger penalties.",
 }

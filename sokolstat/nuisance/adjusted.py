@@ -18,13 +18,12 @@ from sokolstat.core.options import probability
 from sokolstat.core.parameters import Layout, flatten, ravel
 from sokolstat.core.precision import as_float, working_dtype
 from sokolstat.core.report import Fit, Summary, Table, labels
-from sokolstat.core.status import FitError, Status, first_failure, growing, guarded, peek, settle
-from sokolstat.nuisance.law import Space, read_rows, require_observations
+from sokolstat.core.status import FitError, Status, first_failure, guarded, peek, settle
+from sokolstat.nuisance.law import Law, Space, read_rows, refining, require_observations
 from sokolstat.nuisance.strata import Strata
 from sokolstat.solvers.implicit import stationary
 from sokolstat.solvers.scalar import Look, falling_root
 
-MOST_COUNTS = 2**20
 FAR = 1e6  # standard errors, beyond which an interval's end is open
 
 
@@ -69,17 +68,21 @@ class Adjusted(Fit):
     def status(self) -> Array:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.outcome.status
 
-    def _fitted(self) -> tuple[Strata, _Outcome]:
+    def _ask(self, question: Callable, argument: Array) -> Array:
         self._require_one(traced=True)
-        return self.strata._replace(used=self.used), self.outcome
+
+        def attempt(law: Law) -> _Answer:
+            return question(self.strata._replace(law=law, used=self.used), self.outcome, argument)
+
+        return settle(refining(attempt, self.strata.law)[0], throw=True).values
 
     def curve(self, psi: Any) -> Array:
         """The adjusted log likelihood at each `psi`, less its maximum. NaN outside the model."""
-        return _curve(*self._fitted(), as_float(psi, "psi", self.psi.dtype))
+        return self._ask(_curve, as_float(psi, "psi", self.psi.dtype))
 
     def confint(self, level: Any = 0.95) -> tuple[Array, Array]:
         """Where the adjusted likelihood ratio meets its cutoff, or else the edge of psi's range."""
-        lower, upper = _ends(*self._fitted(), probability(level, self.psi.dtype))
+        lower, upper = self._ask(_ends, probability(level, self.psi.dtype))
         return lower, upper
 
     def __repr__(self) -> str:
@@ -90,7 +93,8 @@ class Adjusted(Fit):
         numbers = {"estimate": self.psi, "se": self.se, "lower": lower, "upper": upper}
         table = Table(parameter=labels(["psi"]), **{key: [float(x)] for key, x in numbers.items()})
         facts = [
-            f"{len(self.strata.y)} rows in {len(self.used)} strata. Unadjusted, psi is {self.mle:.5g}."
+            f"{len(self.strata.y)} rows in {len(self.used)} strata.",
+            f"Unadjusted, psi is {self.mle:.5g}.",
         ]
         notes = ["The limits are 95%, from the adjusted likelihood ratio."]
         if idle := int((~self.used).sum()):
@@ -119,7 +123,8 @@ def cox_reid(
     """Estimate one number psi in `logpdf(psi, phi, y)`, where each stratum has a phi of its own.
 
     It maximises `profile - log det(j_phi,phi) / 2 - log det(d phi / d lambda)` for an orthogonal
-    lambda, which removes the leading bias of maximum likelihood however phi is parameterised.
+    lambda, which removes the leading bias of maximum likelihood. What remains
+    depends on how phi is parameterised.
 
     Args:
         y: one observation in each row, or with no `strata`, a matrix with a stratum in each row.
@@ -147,24 +152,18 @@ def cox_reid(
     used, theta = np.bincount(codes) > layout.size, ravel([psi, phi])
     if not used.any():
         raise ValueError(
-            f"No residual degrees of freedom: a stratum needs more than {layout.size} rows to say "
+            f"No residual degrees of freedom: a stratum needs {layout.size + 1} or more rows to say "
             "anything about psi."
         )
 
-    def attempt(counts: int) -> Adjusted:
-        defaults = {"continuous": 161, "count": counts, "sampled": 1000}
-        law = Space(support, sampler, key, nodes).law(
-            logpdf, (interest, layout), theta, x, defaults
-        )
-        require_observations(law, y)
-        problem = Strata(law, y, x, codes, used)  # pyright: ignore[reportArgumentType]
-        return Adjusted(guarded(_fit, (problem, theta)), problem, layout)
-
-    open_ended = isinstance(support, str) and support == "count" and nodes is None
-    counts = 1024 if is_traced(y) else 2 ** int(np.log2(6 * np.abs(y).max() + 128))
-    limit = min(16 * counts if open_ended else counts, MOST_COUNTS)
-    fit = growing(attempt, counts, limit, Status.BAD_DENSITY)
-    if throw and (status := peek(fit.status)) in _CAUSES:
+    counts = 1024 if is_traced(y) else 2 ** int(np.log2(min(6 * np.abs(y).max(), 2**22) + 256))
+    defaults = {"continuous": 161, "count": counts, "sampled": 1000}
+    law = Space(support, sampler, key, nodes).law(logpdf, (interest, layout), theta, x, defaults)
+    require_observations(law, y)
+    problem = Strata(law, y, x, codes, used)  # pyright: ignore[reportArgumentType]
+    outcome, law = refining(lambda law: guarded(_fit, (problem._replace(law=law), theta)), law)
+    fit = Adjusted(outcome=outcome, strata=problem._replace(law=law), layout=layout)  # pyright: ignore[reportCallIssue]
+    if throw and (status := peek(fit.status)) and status in _CAUSES:
         raise FitError(status, fit, _CAUSES[status])
     return settle(fit, throw=throw)
 
@@ -173,7 +172,8 @@ _CAUSES: dict[Any, str] = {
     Status.NOT_IDENTIFIED: "Some stratum's phi has no single maximum inside its range, or no "
     "stratum says anything about psi.",
     Status.NOT_CONVERGED: "The adjusted likelihood has no maximum inside the range of psi, as when "
-    "counts show no overdispersion.",
+    "counts show no overdispersion, or a covariate separates the outcomes. Or else "
+    "psi0 is too far off.",
 }
 
 
@@ -212,7 +212,7 @@ def _fit(inputs: tuple[Strata, Array]) -> _Outcome:
     used, eps = strata.used & ~fixed.certain(values), float(jnp.finfo(theta.dtype).eps)
     strata, fixed = strata._replace(used=used), fixed._replace(used=used)
 
-    def look(adjust: Array, known: Array, psi: Array, memory: tuple[Array, Array]) -> Look:
+    def look(adjust: Array, known: Array, psi: Array, memory: tuple) -> Look:
         profile = fixed.profile(psi, phis := _maximisers(fixed, psi, memory[0]))
         stretch, sound = when(
             adjust, partial(fixed.stretch, phis=phis), psi, (0 * psi, jnp.array(True))
@@ -221,15 +221,15 @@ def _fit(inputs: tuple[Strata, Array]) -> _Outcome:
         # Away from its own maximum, the profile's curvature can vanish.
         curvature = jnp.where(known > 0, known, profile.curvature)
         tolerance = eps**0.45 * lax.rsqrt(jnp.abs(curvature)) + 8 * eps * jnp.abs(psi)
-        return Look(slope, curvature, tolerance, (phis, sound))
+        return Look(slope, curvature, tolerance, (phis, sound, profile.value))
 
     def climb(start: tuple[Array, Array, Array], adjust: Array) -> tuple:
         psi, phis, known = start
-        root = falling_root(partial(look, adjust, known), psi, psi, (phis, jnp.array(True)))
+        root = falling_root(partial(look, adjust, known), psi, psi, (phis, jnp.array(True), psi))
         return choose(root.found, (root.x, root.last.memory[0], root.last.slope), start), root
 
     start = theta[0], jnp.where(used[:, None], phis, starts), jnp.zeros_like(theta[0])
-    (psi, phis, _), roots = lax.scan(climb, start, np.array([False, True]))
+    (psi, phis, _), roots = lax.scan(climb, start, jnp.array([False, True]))
     phis, free = _maximisers(fixed, psi, phis), jnp.ones(1, bool)
     psi = stationary(_score, psi[None], free, None, (strata, phis))[0]
     step = eps**0.2 * lax.rsqrt(jnp.abs(roots.last.slope[1]))
@@ -239,19 +239,20 @@ def _fit(inputs: tuple[Strata, Array]) -> _Outcome:
 
     below, above = lax.map(nearby, np.array([-1, 1], theta.dtype))
     se = lax.rsqrt((below - above) / (2 * step))
+    separated = (roots.last.memory[2][0] > -1e-3) & (strata.law.points is not None)
     status = first_failure(
         (jnp.isfinite(strata.y), Status.BAD_INPUT),
         (jnp.isfinite(values) | ~used, Status.BAD_START),
         (used.any() & (converged | ~used), Status.NOT_IDENTIFIED),
         (roots.last.memory[1][1], Status.BAD_DENSITY),
-        (roots.found[1] & jnp.isfinite(se), Status.NOT_CONVERGED),
+        (roots.found[1] & jnp.isfinite(se) & ~separated, Status.NOT_CONVERGED),
     )
     mle = jnp.where(roots.found[0], roots.x[0], jnp.nan)
     return _Outcome(psi, se, mle, strata.differentiable(psi, phis), used, status)
 
 
-def _rise(strata: Strata, outcome: _Outcome, psi: Array) -> tuple[Array, Array]:
-    """The adjusted log likelihood less its maximum, and its slope.
+def _rise(strata: Strata, outcome: _Outcome, psi: Array) -> tuple[Array, Array, Array]:
+    """The adjusted log likelihood less its maximum, its slope, and whether the nodes sufficed.
 
     The Jacobian's term is the integral of its slope. Many strata leave only a short way to go.
     """
@@ -262,21 +263,32 @@ def _rise(strata: Strata, outcome: _Outcome, psi: Array) -> tuple[Array, Array]:
         at = outcome.psi + share * (psi - outcome.psi)
         phis = strata.differentiable(at, _maximisers(strata, at, phis))
         profile, (stretch, sound) = strata.profile(at, phis), strata.stretch(at, phis)
-        stretch = jnp.where(sound, stretch, jnp.nan)
         return phis, (
             profile.value + profile.adjustment,
             profile.slope + profile.adjustment_slope,
             stretch,
+            sound,
         )
 
-    values, slopes, stretches = lax.scan(visit, outcome.phis, shares)[1]
+    values, slopes, stretches, sound = lax.scan(visit, outcome.phis, shares)[1]
     volume = (psi - outcome.psi) / 2 * (stretches[1:-1] @ weights.astype(psi.dtype))
-    return values[-1] - values[0] - volume, slopes[-1] - stretches[-1]
+    outside = ~jnp.isfinite(values[-1])
+    return values[-1] - values[0] - volume, slopes[-1] - stretches[-1], sound.all() | outside
+
+
+class _Answer(NamedTuple):
+    values: Array
+    status: Array
+
+
+def _answer(values: Array, sound: Array) -> _Answer:
+    return _Answer(jnp.where(sound, values, jnp.nan), first_failure((sound, Status.BAD_DENSITY)))
 
 
 @jax.jit
-def _curve(strata: Strata, outcome: _Outcome, psi: Array) -> Array:
-    return lax.map(lambda at: _rise(strata, outcome, at)[0], psi.reshape(-1)).reshape(psi.shape)
+def _curve(strata: Strata, outcome: _Outcome, psi: Array) -> _Answer:
+    values, _, sound = lax.map(partial(_rise, strata, outcome), psi.reshape(-1))
+    return _answer(values.reshape(psi.shape), sound.reshape(psi.shape))
 
 
 def _excess(psi: Array, args: tuple) -> Array:
@@ -284,24 +296,26 @@ def _excess(psi: Array, args: tuple) -> Array:
 
 
 @jax.jit
-def _ends(strata: Strata, outcome: _Outcome, level: Array) -> Array:
+def _ends(strata: Strata, outcome: _Outcome, level: Array) -> _Answer:
     z, fixed = cutoff(level, jnp.array(jnp.inf, level.dtype)), lax.stop_gradient((strata, outcome))
     centre, se, eps = fixed[1].psi, fixed[1].se, float(jnp.finfo(level.dtype).eps)
 
-    def end(side: Array) -> Array:
-        def look(distance: Array, _: None) -> Look:
-            rise, slope = _rise(*fixed, centre + side * se * jnp.minimum(distance, FAR))
+    def end(side: Array) -> tuple[Array, Array]:
+        def look(distance: Array, _: Array) -> Look:
+            rise, slope, sound = _rise(
+                fixed[0], fixed[1], centre + side * se * jnp.minimum(distance, FAR)
+            )
             root = jnp.sqrt(-2 * rise)
             # Where the curve levels off, go on by factors.
             rate = jnp.maximum(-side * se * slope / root, (z - root) / (3 * distance))
-            return Look(jnp.where(distance > FAR, 0, z - root), rate, eps**0.4 * distance, None)
+            return Look(jnp.where(distance > FAR, 0, z - root), rate, eps**0.4 * distance, sound)
 
-        root = falling_root(look, 0 * z, z, None)
+        root = falling_root(look, 0 * z, z, jnp.array(True))
         at = centre + side * se * root.x
         smooth = root.found & (root.x < FAR)
         anchor = jnp.where(smooth, at, centre + side * se * 1e-2)[None]
         moved = stationary(_excess, anchor, smooth[None], None, (strata, outcome, z))[0]
         edge = jnp.where(root.x >= FAR, side * jnp.inf, jnp.where(root.cornered, at, jnp.nan))
-        return jnp.where(smooth, moved, edge)
+        return jnp.where(smooth, moved, edge), root.last.memory
 
-    return lax.map(end, np.array([-1, 1], level.dtype))
+    return _answer(*lax.map(end, np.array([-1, 1], level.dtype)))

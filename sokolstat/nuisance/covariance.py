@@ -22,7 +22,7 @@ from sokolstat.sparse.table import Names, read_columns, require_complete
 
 SCALES = (-1.0, -0.5, 0.0, 0.5, 1.0)
 FOLDS, THRESHOLDS, MOST_COLUMNS = 5, 16, 3000
-FLOOR = 1e-3  # of the eigenvalues of a thresholded power, relative to the typical variance
+FLOOR = 0.1  # of the eigenvalues of a thresholded power, relative to the pilot's least
 
 
 def sparse_covariance(
@@ -80,6 +80,7 @@ class _Pilot(NamedTuple):
     units: Array
     mean: Array
     shrinkage: Array
+    variances: Array  # before shrinkage
 
 
 def _pilot(x: Array, weights: Array, standardize: Array, shrink: Array) -> _Pilot:
@@ -95,18 +96,27 @@ def _pilot(x: Array, weights: Array, standardize: Array, shrink: Array) -> _Pilo
     noise = (jnp.sum((z**2).sum(axis=1) ** 2) / count - jnp.sum(sample**2)) / count
     distance = jnp.sum((sample - target) ** 2)
     share = jnp.clip(noise / jnp.where(distance > 0, distance, 1), 1 / (count + 1), 1) * shrink
-    return _Pilot((1 - share) * sample + share * target, units, mean, share)
+    return _Pilot((1 - share) * sample + share * target, units, mean, share, variances / units**2)
 
 
 def _onto_scale(logs: Array, a: Array) -> Array:
     return jnp.where(a == 0, logs, jnp.expm1(a * logs) / jnp.where(a == 0, 1, a))
 
 
-def _off_scale(values: Array, a: Array) -> Array:
+def _floor(pilot: _Pilot, a: Array) -> Array:
+    """For the eigenvalues of the thresholded power."""
+    return FLOOR * jnp.min(jnp.abs(jnp.linalg.eigvalsh(lax.stop_gradient(pilot.matrix))) ** a)
+
+
+def _off_scale(values: Array, a: Array, floor: Array) -> Array:
     """The logarithms of the eigenvalues that these stand for."""
-    return jnp.where(
-        a == 0, values, jnp.log(jnp.maximum(1 + a * values, FLOOR)) / jnp.where(a == 0, 1, a)
-    )
+    logs = jnp.log(jnp.maximum(1 + a * values, floor))
+    return jnp.where(a == 0, values, logs / jnp.where(a == 0, 1, a))
+
+
+def _gains(pilot: _Pilot, variances: Array) -> Array:
+    """Factors that give the columns back the variances that shrinkage took from them."""
+    return jnp.where(pilot.shrinkage > 0, jnp.sqrt(pilot.variances / variances), 1)
 
 
 def _kept(matrix: Array, threshold: Array) -> Array:
@@ -136,14 +146,18 @@ def _losses(x: Array, folds: Array, given: Array | None, option: tuple) -> tuple
         held = (folds == k).astype(x.dtype)
         matrix = _transformed(pilot := _pilot(x, 1 - held, standardize, shrink), a)
         z = (x - pilot.mean) / pilot.units * held[:, None]
-        scatter = z.T @ z
+        scatter, floor = z.T @ z, _floor(pilot, a)
 
         def loss(threshold: Array) -> Array:
             # Fewer rows make for more noise.
             kept = _kept(matrix, threshold * (FOLDS / (FOLDS - 1)) ** 0.5) & jnp.isfinite(matrix)
             values, vectors = jnp.linalg.eigh(jnp.where(kept, matrix, 0))
-            logs = _off_scale(values, a)
-            volume = logs.sum() + 2 * jnp.log(pilot.units).sum()
+            logs = _off_scale(values, a, floor)
+            gains = _gains(pilot, vectors**2 @ jnp.exp(logs))
+            volume, vectors = (
+                logs.sum() + 2 * jnp.log(pilot.units * gains).sum(),
+                vectors / gains[:, None],
+            )
             return held.sum() * volume + (scatter @ vectors * vectors).sum(axis=0) @ jnp.exp(-logs)
 
         return lax.map(loss, thresholds) + 0 * matrix.sum()
@@ -223,29 +237,33 @@ class _Plan:
         powered, power = self.scales != (0,), jnp.where(a == 0, 1, a)
         if powered:
             sparse = jnp.where(a == 0, sparse, (matrices.exp(a * sparse) - eye) / power)
-        sparse, converged = jnp.where(kept := _kept(sparse, threshold), sparse, 0), jnp.array(True)
+        sparse, refitted = jnp.where(kept := _kept(sparse, threshold), sparse, 0), jnp.array(False)
         if self.refit and 0 in self.scales and False in shrinks:
             free = kept & (a == 0) & ~shrink
             penalty = Penalty(jnp.where(free, 0 * eye, jnp.inf), eye - jnp.inf)
             found = l1.solve(
                 _Likelihood(pilot.matrix), penalty, sparse, jnp.finfo(x.dtype).eps ** 0.6 + 0 * a
             )
-            sparse, converged = jnp.where(free, (found.x + found.x.T) / 2, sparse), found.converged
+            refitted = free.any() & found.converged
+            sparse = jnp.where(refitted, (found.x + found.x.T) / 2, sparse)
         logarithm = sparse
         if powered:
-            lifted = eye + a * sparse
-            lifted += matrices.spectral(lambda values: jnp.maximum(FLOOR - values, 0), lifted)
+            lifted, floor = eye + a * sparse, _floor(pilot, a)
+            lifted += matrices.spectral(lambda values: jnp.maximum(floor - values, 0), lifted)
             logarithm = jnp.where(a == 0, sparse, matrices.log(lifted) / power)
 
-        units = jnp.outer(pilot.units, pilot.units)
-        covariance, precision = matrices.exp(logarithm) * units, matrices.exp(-logarithm) / units
+        covariance, precision = matrices.exp(logarithm), matrices.exp(-logarithm)
+        units = pilot.units * _gains(pilot, jnp.diag(covariance))
+        covariance, precision = (
+            covariance * jnp.outer(units, units),
+            precision / jnp.outer(units, units),
+        )
         status = first_failure(
             (jnp.isfinite(x).all() & (jnp.ptp(x, axis=0) > 0), Status.BAD_INPUT),
             (
                 jnp.isfinite(losses.min()) & jnp.isfinite(covariance + precision),
                 Status.NOT_IDENTIFIED,
             ),
-            (converged, Status.NOT_CONVERGED),
         )
         by_scale = losses.reshape(len(self.scales), -1, losses.shape[1])
         best = np.arange(len(self.scales)), by_scale.min(axis=2).argmin(axis=1)
@@ -254,7 +272,8 @@ class _Plan:
             precision=precision,
             mean=pilot.mean,
             sparse=sparse,
-            units=pilot.units,
+            units=units,
+            refitted=refitted,
             scale=a,
             threshold=threshold,
             shrinkage=pilot.shrinkage,

@@ -16,7 +16,7 @@ from sokolstat.core.parameters import flatten
 from sokolstat.core.precision import working_dtype
 from sokolstat.core.report import Fit, Summary, Table, labels
 from sokolstat.core.status import FitError, Status, first_failure, guarded, peek, settle
-from sokolstat.nuisance.law import FINE, Space, read_rows, require_observations
+from sokolstat.nuisance.law import FINE, Space, read_rows, refining, require_observations
 
 
 class Information(Fit):
@@ -43,7 +43,8 @@ class Information(Fit):
 def settle_density(result: Any, throw: bool) -> Any:
     """`settle`, quoting the density's mass if that is what failed."""
     if throw and peek(result.status) == Status.BAD_DENSITY:
-        detail = f"{Status.BAD_DENSITY.cause} Its mass is {float(jax.lax.stop_gradient(result.mass)):.6g}."
+        mass = float(jax.lax.stop_gradient(result.mass))
+        detail = f"{Status.BAD_DENSITY.cause} Its mass is {mass:.6g}."
         raise FitError(Status.BAD_DENSITY, result, detail)
     return settle(result, throw=throw)
 
@@ -85,7 +86,8 @@ def information(
     law = Space(support, sampler, key, nodes).law(logpdf, (layout,), theta, x, FINE)
     if y is not None:
         require_observations(law, y)
-    return settle_density(guarded(_Plan(layout.names), (law, theta, y, x)), throw)
+    found = refining(lambda law: guarded(_Plan(layout.names), (law, theta, y, x)), law)[0]
+    return settle_density(found, throw)
 
 
 @dataclass(frozen=True)
@@ -109,4 +111,6 @@ class _Plan:
                 Status.NOT_FINITE,
             ),
         )
-        return Information(expected, observed, mass, status, self.names)
+        return Information(
+            expected=expected, observed=observed, mass=mass, status=status, names=self.names
+        )

@@ -1,7 +1,7 @@
 """A user's log density, with the means to take expectations under it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,15 +16,21 @@ from sokolstat.core.options import count, require_key
 from sokolstat.core.parameters import Layout
 from sokolstat.core.precision import require
 from sokolstat.core.staging import Staged, stage
+from sokolstat.core.status import Status, peek
 from sokolstat.estimation import data as reading
 
 ROOM = 2**15  # nodes in a batch
+MOST_SUMMED = 2**17  # counts, from which their number is not raised
 
 
 class Expected(NamedTuple):
     information: Array
     mass: Array
     sound: Array  # the mass is one, and the score averages zero
+
+
+def rows_of(covariates: Any) -> int:
+    return 1 if covariates is None else len(jax.tree.leaves(covariates)[0])
 
 
 class Law(eqx.Module):
@@ -57,10 +63,26 @@ class Law(eqx.Module):
         weights = jnp.exp(logs + lengths)
         weighed, mass = weights * scores, weights.sum()
         information = (weighed[:, None] * scores).sum(axis=-1)
-        slack = 1e-4 if self.nodes > 1000 or self.ends is None else 3e-3
+        eps, diagonal = float(jnp.finfo(mass.dtype).eps), jnp.diag(information)
+        slack = max(1e-4, eps**0.5) if self.points is None else eps**0.45
         drift = 7 * self.nodes**-0.5 if self.sampler else 0.05
-        centred = weighed.sum(axis=1) ** 2 <= drift**2 * jnp.diag(information)
-        return Expected(information, mass, (jnp.abs(mass - 1) < slack) & centred.all())
+        sound = (jnp.abs(mass - 1) < slack) & (
+            weighed.sum(axis=1) ** 2 <= drift**2 * diagonal
+        ).all()
+        if self.ends is not None:  # information that comes from no mass is infinite
+            sound &= ((weighed * scores) @ (weights < 1e-12) <= 1e-3 * diagonal).all()
+        return Expected(information, mass, sound)
+
+    def finer(self) -> "Law | None":
+        """With more nodes, if those could help."""
+        counted = self.points is not None and len(self.points) == self.nodes
+        if not (
+            self.nodes < MOST_SUMMED if counted else self.ends and self.nodes < quadrature.NODES
+        ):
+            return None
+        nodes = 8 * self.nodes if counted else 4 * self.nodes - 3
+        points = np.arange(nodes, dtype=self.logpdf.result.dtype) if counted else None
+        return replace(self, nodes=nodes, points=points)
 
     def expected(self, thetas: Array, x: Any, place: tuple[Array, Array] | None = None) -> Expected:
         """For each row of `thetas` and of the covariates. `place` hints at where the mass lies."""
@@ -75,9 +97,17 @@ class Law(eqx.Module):
 
     def total(self, theta: Array, x: Any) -> Expected:
         """Of one observation, or of one for each row of the covariates."""
-        rows = 1 if x is None else len(jax.tree.leaves(x)[0])
-        information, masses, sound = self.expected(jnp.tile(theta, (rows, 1)), x)
+        information, masses, sound = self.expected(jnp.tile(theta, (rows_of(x), 1)), x)
         return Expected(information.sum(axis=0), masses[jnp.abs(masses - 1).argmax()], sound.all())
+
+
+def refining(attempt: Callable[[Law], Any], law: Law) -> tuple[Any, Law]:
+    """Try again with more nodes for as long as Python sees that they may be too few."""
+    while True:
+        result, finer = attempt(law), law.finer()
+        if finer is None or peek(result.status) != Status.BAD_DENSITY:
+            return result, law
+        law = finer
 
 
 @dataclass(frozen=True)
@@ -121,6 +151,7 @@ class Space(NamedTuple):
         sampler = ends = points = key = None
         if self.sampler is None:
             ends, points = quadrature.read_support(self.support, theta.dtype, nodes)
+            nodes = nodes if counted or ends else 0
         else:
             require_key(key := self.key, "A sampler")
             y = (sampler := stage(self.sampler, _Caller(layouts, True), theta, key, row)).result
@@ -153,12 +184,16 @@ def read_rows(y: Any, covariates: Any, dtype: np.dtype) -> tuple[Any, Any]:
 
 
 def require_observations(law: Law, y: Any) -> None:
-    """That each has the shape of one draw, and lies in a continuous support."""
+    """That each has the shape of one draw, and lies in the support."""
     shape = () if law.sampler is None else law.sampler.result.shape
     if y.shape[1:] != shape:
         raise ValueError(
             f"y must have shape (rows, *{shape}), got {y.shape}. An observation of several "
             "numbers needs a sampler, or a row for each with covariates= to tell them apart."
+        )
+    if law.points is not None and not is_traced(law.points):
+        require(
+            y, "y", lambda y: np.isin(y, np.asarray(law.points)), "in the support, and below nodes="
         )
     if law.ends is not None:
         low, high = law.ends

@@ -87,4 +87,6 @@ def matrix_log(matrix: Any) -> Array:
 
 def matrix_power(matrix: Any, power: Any) -> Array:
     """Any real power of a symmetric positive definite matrix. It is differentiable in both."""
+    if np.ndim(power):
+        raise ValueError(f"power must be one number, got shape {np.shape(power)}.")
     return exp(power * matrix_log(matrix))

@@ -32,6 +32,7 @@ class ModelSet(Report):
     survival: np.ndarray | None  # each column's share of the reductions that it survived
     terms: tuple[tuple[int, ...], ...] = eqx.field(static=True)  # the columns that each multiplies
     names: tuple = eqx.field(static=True)  # of the columns
+    family: str = eqx.field(static=True)
     tried: int = eqx.field(static=True)
     level: float = eqx.field(static=True)
     notes: tuple[str, ...] = eqx.field(static=True)
@@ -90,7 +91,7 @@ class ModelSet(Report):
         """
         from scipy.special import ndtri
 
-        if fit.names != self.names or "logistic" in self.notes[0]:
+        if fit.names != self.names or self.family != "linear":
             raise ValueError(
                 "refine needs a wide regression of the same columns, and a linear model."
             )
@@ -122,11 +123,9 @@ class ModelSet(Report):
             substitute=np.where(gain > 0.1, names[best], ""),
             gain=gain,
         )
-        facts = [
-            f"{len(self)} of {self.tried} models are not rejected at the {1 - self.level:.3g} level."
-        ]
+        facts = [f"{len(self)} of {self.tried} models stand at the {1 - self.level:.3g} level."]
         if not len(self):
-            facts.append("No model this small fits: raise size=.")
+            facts.append("No model of this size stands, so a larger size= may be needed.")
         notes = [
             *self.notes,
             "A substitute's gain is how much more often it appears when the term is absent.",
@@ -140,10 +139,22 @@ class ModelSet(Report):
 
 
 def _positions(keys: Any, names: tuple) -> list[int]:
-    keys = [keys] if isinstance(keys, str) else list(keys)
+    keys = (
+        [keys]
+        if isinstance(keys, str)
+        else keys.tolist()
+        if hasattr(keys, "tolist")
+        else list(keys)
+    )
+    if len(keys) == len(names) and all(isinstance(key, bool | np.bool_) for key in keys):
+        return np.flatnonzero(keys).tolist()
     by_name = all(key in names for key in keys)
     if not by_name and (
-        unknown := [k for k in keys if isinstance(k, str) or not 0 <= k < len(names)]
+        unknown := [
+            k
+            for k in keys
+            if type(k) is bool or not isinstance(k, int | np.integer) or not 0 <= k < len(names)
+        ]
     ):
         raise ValueError(f"{unknown} are not columns of X.")
     return [names.index(key) if by_name else int(key) for key in keys]
@@ -172,7 +183,7 @@ def model_set(
 
     Args:
         key: splits the rows, and shuffles the cube.
-        candidates: the columns to test, by name or position, instead of reducing them. They must
+        candidates: the columns to test, by name, position or mask, instead of reducing them. They must
             not have been chosen on these rows. Unless `products=True`, no rows are set aside.
         keep: the columns that the reduction keeps: 20, or fewer if the rows are few.
         products: look for up to four squares and products of the centred columns.
@@ -186,6 +197,8 @@ def model_set(
     if not 0 <= split < 1:
         raise ValueError(f"split must be at least 0 and below 1, got {split}.")
     kept = np.arange(len(names)) if candidates is None else np.unique(_positions(candidates, names))
+    if not len(kept):
+        raise ValueError("candidates must hold at least one column.")
     products = candidates is None if products is None else bool(products)
     testing_rows = len(y) - round(split * len(y))
     keep = int(np.clip(testing_rows // 3, 2, KEEP)) if keep is None else count(keep, "keep", 1)
@@ -239,6 +252,7 @@ def model_set(
         survival,
         tuple(terms),
         names,
+        family,
         len(sets),
         level,
         tuple(notes),

@@ -16,9 +16,9 @@ from sokolstat.core.loops import compiled_method
 from sokolstat.core.parameters import Layout, flatten, ravel
 from sokolstat.core.precision import as_float, working_dtype
 from sokolstat.core.report import Fit, Summary, Table, labels
-from sokolstat.core.status import Status, first_failure, guarded, settle
+from sokolstat.core.status import FitError, Status, first_failure, guarded, peek, settle
 from sokolstat.nuisance.fisher import settle_density
-from sokolstat.nuisance.law import FINE, Law, Space, read_rows
+from sokolstat.nuisance.law import FINE, Law, Space, read_rows, refining, rows_of
 
 MAX_STEPS = 1024
 
@@ -66,7 +66,11 @@ class Orthogonal(Fit):
             flat = [x[..., None] for x in pair]
         else:
             flat = list(map(partial(_like, dtype), inputs, self.layouts, ("psi", "phi")))
-        return settle(guarded(move, (self, *flat)), throw=True)
+        moved = guarded(move, (self, *flat))
+        if peek(moved.status) == Status.BAD_DENSITY:
+            detail = "On the way from psi0, the parameters leave the model, or nodes= is too small."
+            raise FitError(Status.BAD_DENSITY, moved, detail)
+        return settle(moved, throw=True)
 
     def __repr__(self) -> str:
         return f"Orthogonal({self._obstacle() or ('local' if self.local else 'global')})"
@@ -125,7 +129,9 @@ def orthogonalize(
     (psi, interest), (phi, nuisance) = flatten(psi0, "psi0", dtype), flatten(phi0, "phi0", dtype)
     theta, x = ravel([psi, phi]), read_rows(None, covariates, dtype)[1]
     law = Space(support, sampler, key, nodes).law(logpdf, (interest, nuisance), theta, x, FINE)
-    found = guarded(_Reference(len(psi), bool(local)), (law, theta, x))
+    found, law = refining(
+        lambda law: guarded(_Reference(len(psi), bool(local)), (law, theta, x)), law
+    )
     fields: Any = *found[:4], law, x, found.status, (interest, nuisance), bool(local)
     return settle_density(Orthogonal(*fields), throw)
 
@@ -154,7 +160,7 @@ class _Reference:
             along = jnp.vstack([jnp.eye(k, dtype=theta.dtype), slope])
             bends = jacobian(lambda t: slope_of(law.total(t, x).information, k), theta, along)[1]
             twist = (bends - bends.T) * spread[k:, None] / (spread[:k] * spread[:k, None, None])
-            flat = jnp.abs(twist) < _tolerance(law, theta.dtype) / spread.size
+            flat = jnp.abs(twist) < _tolerance(law, theta.dtype) / spread.size / rows_of(x) ** 0.5
         regular = jnp.abs(inverse_root(scaled[k:, k:])).max() < jnp.finfo(theta.dtype).eps ** -0.35
         status = first_failure(
             (jnp.isfinite(theta), Status.BAD_INPUT),
@@ -254,7 +260,9 @@ def _flow(field: Callable, state: Array, tolerance: float) -> tuple[Array, Array
         1.0,
         0.05,
         state,
-        stepsize_controller=diffrax.PIDController(rtol=accuracy, atol=accuracy),
+        stepsize_controller=diffrax.PIDController(
+            rtol=accuracy, atol=accuracy, dtmin=1e-7, force_dtmin=False
+        ),
         adjoint=diffrax.DirectAdjoint(),
         max_steps=MAX_STEPS,
         throw=False,

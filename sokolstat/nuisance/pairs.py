@@ -62,8 +62,8 @@ class PairFit(Fit):
             treated, control = map(int, self.firsts)
             facts.append(f"The treated fails first in {treated} and the control in {control}.")
             notes.append(
-                f"In the other {self.pairs - treated - control}, censoring or a tie hides the order. "
-                "The limits are exact if censoring is independent of the times."
+                f"In the other {self.pairs - treated - control}, censoring or a tie hides the "
+                "order. The limits are exact if censoring is independent of the times."
             )
         return Summary(_TITLES[self.method], facts, Table(parameter=labels(rows), **columns), notes)
 
@@ -116,7 +116,7 @@ def matched_pairs(
     if is_traced(flags) or not all(map(np.all, flags)):
         if model == "difference":
             raise ValueError(
-                'With censoring, model="difference" has no likelihood free of the pairs\' rates, and '
+                'With censoring, model="difference" has no likelihood free of the rates, and '
                 'leaving censored pairs out would bias it. Use model="ratio".'
             )
         return settle(_by_order(t, c, *flags), throw=throw)
@@ -133,7 +133,13 @@ def _valid(t: Array, c: Array) -> tuple[Array, Array]:
 def from_likelihood(fit: Estimate, pairs: int, method: str) -> PairFit:
     psi = jnp.exp(fit.params) if method == "ratio" else fit.params
     return PairFit(
-        psi, fit.se * (psi if method == "ratio" else 1), fit, None, fit.status, pairs, method
+        psi=psi,
+        se=fit.se * (psi if method == "ratio" else 1),
+        likelihood=fit,
+        firsts=None,
+        status=fit.status,
+        pairs=pairs,
+        method=method,
     )
 
 
@@ -160,10 +166,23 @@ def _by_order(t: Array, c: Array, failed: Array, control_failed: Array) -> PairF
         jnp.sqrt(firsts[0] / firsts[1]),
         jnp.isfinite(_valid(t, c)[0] + failed + control_failed),
     )
-    status = first_failure((valid, Status.BAD_INPUT), (firsts.sum() > 0, Status.TOO_FEW_ROWS))
+    # Tied failures come from rounding, which inflates log psi by less than their share.
+    tied, error = jnp.sum(failed * control_failed * (t == c)), jnp.sqrt((1 / firsts).sum()) / 2
+    biased = tied / (tied + firsts.sum()) * jnp.abs(jnp.log(psi)) > error
+    status = first_failure(
+        (valid, Status.BAD_INPUT),
+        (firsts.sum() > 0, Status.TOO_FEW_ROWS),
+        (~biased, Status.TOO_MANY_TIES),
+    )
     psi = jnp.where(status == 0, psi, jnp.nan)
     return PairFit(
-        psi, psi / 2 * jnp.sqrt((1 / firsts).sum()), None, firsts, status, len(t), "order"
+        psi=psi,
+        se=psi * error,
+        likelihood=None,
+        firsts=firsts,
+        status=status,
+        pairs=len(t),
+        method="order",
     )
 
 

@@ -77,7 +77,7 @@ def _curve(members: Members, conditional: Array, psi: Array, lams: Array, z: Arr
         return jnp.nan_to_num(jax.vmap(members.density, (None, 0, None))(psi, helpers, at))
 
     def field(at: Array) -> Array:
-        """Every lambda gives the same direction, but only one that suits the place gives it well."""
+        """Every lambda gives the same direction, but far from its mass the digits are lost."""
         return members.direction(conditional, psi, helpers[densities(at).argmax()], at)
 
     def step(carry: tuple[Array, Array], _: None) -> tuple:
@@ -86,16 +86,16 @@ def _curve(members: Members, conditional: Array, psi: Array, lams: Array, z: Arr
         def stage_(rate: Array, share: Array) -> tuple[Array, Array]:
             at = (state + STEP * share * rate)[:2]
             rate = jnp.append(direction := field(at), jnp.trace(jax.jacfwd(field)(at)))
-            return (jnp.sign(direction @ heading) * rate,) * 2
+            return (rate := jnp.sign(direction @ heading) * rate), rate
 
-        rates = lax.scan(stage_, jnp.zeros_like(state), np.array([0, 0.5, 0.5, 1]))[1]
+        rates = lax.scan(stage_, jnp.zeros_like(state), jnp.array([0, 0.5, 0.5, 1]))[1]
         state += STEP / 6 * np.array([1, 2, 2, 1]) @ rates
         return (state, rates[-1, :2]), state
 
     def follow(side: Array) -> Array:
         return lax.scan(step, (jnp.append(z, 0), side * field(z)), length=STEPS)[1][1::2]
 
-    states = jnp.vstack([jnp.append(z, 0), *jax.vmap(follow)(np.array([1.0, -1.0]))])
+    states = jnp.vstack([jnp.append(z, 0), *jax.vmap(follow)(jnp.array([1.0, -1.0]))])
     # Far out the density underflows, and with it the field.
     real = (
         jax.vmap(densities)(states[:, :2]).max(axis=1) * jnp.exp(states[:, 2] - logs.max()) > 1e-60
@@ -148,13 +148,13 @@ def _survey(members: Members, psis: Array, lams: Array) -> tuple[Array, Array]:
         return lax.fori_loop(0, 40, halve, jnp.zeros(2))
 
     def variation(conditional: Array, z: Array) -> Array:
-        pairs = [grid.ravel() for grid in jnp.meshgrid(psis, lams[::4])]
-        directions = jax.vmap(members.direction, (None, 0, 0, None))(conditional, *pairs, z)
-        near = jax.vmap(members.densities, (0, 0, None))(*pairs, z).min(axis=1) > 1e-4
+        psi, lam = (grid.ravel() for grid in jnp.meshgrid(psis, lams[::4]))
+        directions = jax.vmap(members.direction, (None, 0, 0, None))(conditional, psi, lam, z)
+        near = jax.vmap(members.densities, (0, 0, None))(psi, lam, z).min(axis=1) > 1e-4
         values = jnp.linalg.svdvals(jnp.where(near[:, None], jnp.nan_to_num(directions), 0))
         return jnp.where(values[0] > 0, values[1] / values[0], 1)
 
-    z = jax.vmap(typical)(own, shares)
+    z = jax.vmap(typical)(own, jnp.asarray(shares))
     return z, jax.vmap(lambda c: jax.vmap(partial(variation, c))(z).max())(np.array([False, True]))
 
 
@@ -192,6 +192,7 @@ class Route(Report):
             likelihood, curves = self._on(treated, control, psi)
             _certified(likelihood, psi, curves)
             psi = (found := mle(likelihood, curves, psi)).params
+            _certified(likelihood, psi, curves)
         return from_likelihood(found, len(curves.z), str(self.kind))  # pyright: ignore[reportPossiblyUnboundVariable]
 
     def __repr__(self) -> str:
@@ -250,4 +251,4 @@ def _span(ends: Any, name: str, size: int) -> Array:
     ends = as_float(ends, name, np.float64)
     if ends.shape != (2,) or not -np.inf < ends[0] < ends[1] < np.inf:
         raise ValueError(f"{name} must be a range (low, high), got {ends}.")
-    return jnp.asarray((np.geomspace if ends[0] > 0 else np.linspace)(*ends, size))
+    return jnp.asarray((np.geomspace if ends[0] > 0 else np.linspace)(ends[0], ends[1], size))

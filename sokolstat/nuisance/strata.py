@@ -1,4 +1,4 @@
-"""A likelihood with one nuisance parameter for each stratum, profiled at a cost linear in the rows."""
+"""A likelihood with a nuisance parameter for each stratum, profiled at a linear cost."""
 
 from typing import Any, NamedTuple
 
@@ -51,8 +51,14 @@ class Strata(NamedTuple):
         return jax.tree.map(self.total, rows)
 
     def certain(self, values: Array) -> Array:
-        """The strata whose outcome is fitted as certain, as when all their counts are zero."""
-        return (values > CERTAIN) & (self.law.points is not None)
+        """The strata whose one outcome is fitted as certain, as when all their counts are zero."""
+        if self.law.points is None:
+            return jnp.zeros_like(self.used)
+        size = len(self.used)
+        constant = jax.ops.segment_max(self.y, self.codes, size) == jax.ops.segment_min(
+            self.y, self.codes, size
+        )
+        return constant & (values > CERTAIN)
 
     def maximise(self, psi: Array, phis: Array) -> tuple[Array, Array, Array]:
         """Newton's method in all strata at once. Returns phi, the maxima, and which converged."""
@@ -66,15 +72,16 @@ class Strata(NamedTuple):
             curved = jnp.isfinite(newton).all(axis=1, keepdims=True)
             cautious = score / (jnp.abs(jnp.diagonal(block, 0, 1, 2)) + score**2)
             step = jnp.where(curved, newton, cautious)
-            return value, step, curved[:, 0] & ((step * score).sum(axis=1) < eps**0.9)
+            stuck = (jnp.abs(step) <= 4 * eps * jnp.abs(phis)).all(axis=1)
+            return value, step, curved[:, 0] & (stuck | ((step * score).sum(axis=1) < eps**0.9))
 
         def advance(state: tuple) -> tuple:
             phis, value, step, near, share, turn = state
             trial = phis + (share * self.used)[:, None] * step
             new = look(trial)
-            better = (new[0] >= value - 100 * eps * (1 + jnp.abs(value))) & jnp.isfinite(
-                new[1]
-            ).all(axis=1)
+            better = (new[0] >= value - eps**0.5 * (1 + jnp.abs(value))) & jnp.isfinite(new[1]).all(
+                axis=1
+            )
             chosen = (
                 jnp.where(better.reshape(-1, *[1] * (a.ndim - 1)), a, b)
                 for a, b in zip((trial, *new), (phis, value, step, near), strict=True)

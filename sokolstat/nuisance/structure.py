@@ -21,6 +21,7 @@ class SparseCovariance(Fit):
     threshold: Array
     shrinkage: Array  # of the pilot towards the identity
     standardized: Array
+    refitted: Array  # False if the refit does not apply, or nearly equal columns defeated it
     thresholds: Array  # tried at each of `scales`
     losses: Array  # for those: a held-out row's mean -2 log likelihood, less its constant
     status: Array
@@ -65,8 +66,9 @@ class SparseCovariance(Fit):
         )
         facts = [
             f"Scale {self.scale:g}, threshold {self.threshold:.3g}, on the "
-            f"{'correlations' if self.standardized else 'covariances'}, shrunk by {self.shrinkage:.2g}.",
-            f"{len(first)} entries join the columns into {len(sizes)} blocks, the largest of {sizes[0]}.",
+            f"{'correlations' if self.standardized else 'covariances'}, "
+            f"shrunk by {self.shrinkage:.2g}.",
+            f"{len(first)} entries make {len(sizes)} blocks, the largest of {sizes[0]}.",
         ]
         return Summary("Sparse covariance", facts, table[order])
 
@@ -79,8 +81,8 @@ class Rows(NamedTuple):
 def expected_rows(size: int, entries: int) -> Rows:
     """The expected number of non-zero rows of a symmetric matrix with `entries` placed at random.
 
-    `d_star` is Battey's (2017) approximation. It is sometimes read as the number of eigenvalues of
-    the exponential that differ from one, or of non-zeros in their eigenvectors, and overstates both.
+    `d_star` is Battey's (2017) approximation. It overstates the number of eigenvalues of the
+    exponential that differ from one, and of non-zeros in their eigenvectors.
 
     >>> print("{:.1f} {:.1f}".format(*ss.nuisance.expected_rows(100, 50)))
     63.4 62.8

@@ -1,12 +1,14 @@
 """Intervals for every coefficient of a regression with more columns than rows."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 from jax.typing import DTypeLike
 
 from sokolstat.core.distributions import cutoff, f_tail
@@ -25,7 +27,7 @@ from sokolstat.sparse.table import Names, column_names
 
 MOST_ROWS = 5000
 PRICE = 1.2  # what a step of the pilot must gain, as a multiple of luck
-LEFT = 0.3  # of the estimates' mean square, at most, for the pilot to be used
+SURE = 2.5  # the squared t that a pilot column needs, over log p
 _NOTES = {
     "pilot": "Coverage holds on average over columns, when the coefficients that the pilot missed "
     "are scattered at random. It can fail for a column that is correlated with one of them.",
@@ -97,7 +99,8 @@ def wide_regression(
             independent draws, with a spread that it estimates. "pilot" first projects out the few
             columns that forward selection is sure of, which narrows the intervals. The last two
             are ours.
-        sigma: the noise's standard deviation. By default it comes from the scaled lasso, refitted.
+        sigma: the noise's standard deviation. By default it is what forward selection leaves, and so includes
+            any weak signals. For "published" it comes from the scaled lasso, refitted.
     """
     require_choice(method, "method", _NOTES)
     asked = request(X, y, weights=None, sigma=sigma, intercept=True, dtype=dtype)
@@ -107,29 +110,68 @@ def wide_regression(
 
 
 def _scaled_lasso(design: Design) -> Array:
-    """The noise, from least squares on the lasso's columns at a penalty of `sigma sqrt(log(p) / n)`."""
+    """The noise, by least squares on the lasso's columns at `sigma sqrt(log(p) / n)`."""
     (n, p), levels = design.loss[0].shape, noise.pilot_levels(design)
     path = noise.pilot_path(design, levels)
     sizes = jnp.sqrt(lax.stop_gradient(design.loss).mean_square(path.coefs))
-    above = path.reached & (levels >= sizes * (np.log(max(p, 2)) / n) ** 0.5)
+    above = path.reached & (levels >= sizes * float(np.log(max(p, 2)) / n) ** 0.5)
     support = path.coefs[jnp.maximum(jnp.cumprod(above).sum() - 1, 0)] != 0
-    index, real = positions(support, min(n, p, homotopy.CAPACITY))
+    return _refitted_noise(design, *positions(support, min(n, p, homotopy.CAPACITY)))
+
+
+def _refitted_noise(design: Design, index: Array, real: Array) -> Array:
     r, effects = factor(design, index, real)
-    coefs = jnp.zeros(p, r.dtype).at[index].add(jnp.linalg.solve(r, effects) * design.units[index])
-    return root_of(design.loss.mean_square(coefs) * n / (n - 1 - support.sum(dtype=r.dtype)))
+    coefs = (
+        jnp.zeros_like(design.units)
+        .at[index]
+        .add(solve_triangular(r, effects) * design.units[index])
+    )
+    left = design.size - 1 - real.sum(dtype=r.dtype)
+    return root_of(design.loss.mean_square(coefs) * design.size / left)
 
 
-def _certain(design: Design) -> tuple[Array, Array]:
-    """The forward steps that gain clearly more than noise would."""
-    (n, p), design = design.loss[0].shape, lax.stop_gradient(design)
-    order, real = greedy.forward_order(design, steps := max(min(n // 5, p, 100), 1))
-    gains = jnp.cumulative_sum(factor(design, order, real)[1] ** 2, include_initial=True)
-    rest = jnp.maximum(1 - gains / design.loss.magnitude, jnp.finfo(gains.dtype).eps ** 0.8)
+def _forward(design: Design) -> tuple[Array, Array, Array]:
+    """The forward steps that gain clearly more than noise would, and the noise that they leave."""
+    (n, p), fixed = design.loss[0].shape, lax.stop_gradient(design)
+    order, real = greedy.forward_order(fixed, steps := max(min(n // 5, p, 100), 1))
+    gains = jnp.cumulative_sum(factor(fixed, order, real)[1] ** 2, include_initial=True)
+    rest = jnp.maximum(1 - gains / fixed.loss.magnitude, jnp.finfo(gains.dtype).eps ** 0.8)
     # By luck, the best of p columns explains about this share of what is left.
     luck = 2 * (np.log(p) + 1) / (n + 2 * np.log(p) - np.arange(steps))
     prices = np.cumsum(np.r_[0, -np.log1p(-np.minimum(PRICE * luck, 0.99))]).astype(gains.dtype)
-    best = jnp.argmin(jnp.nan_to_num(jnp.log(rest) + prices, nan=jnp.inf))
-    return order, real & (jnp.arange(steps) < best)
+    real &= jnp.arange(steps) < jnp.argmin(jnp.nan_to_num(jnp.log(rest) + prices, nan=jnp.inf))
+    return order, real, _refitted_noise(design, order, real)
+
+
+class _Estimates(NamedTuple):
+    """At the scale of the columns as they were given to it."""
+
+    coef: Array
+    variance: Array  # at unit noise
+    leak: Array  # the variance of the bias, at unit spread of the other coefficients
+    spread: Array
+    pilot: Array
+    known: Array
+
+
+def _estimates(
+    x: Array, y: Array, whole: Array, sigma: Array, order: Array, real: Array
+) -> _Estimates:
+    """From the probes `whole = inv(I + XX') X`, with the `real` columns of `order` projected out."""
+    pilot, inner = jnp.zeros(x.shape[1], bool).at[order].max(real), whole[:, order]
+    own = inner @ inverse(x[:, order].T @ inner, real)
+    probes = jnp.where(pilot, 0, whole - own @ (inner.T @ x)).at[:, order].add(own)
+    gains = (probes * x).sum(axis=0)
+    spent = ~pilot & (gains <= jnp.finfo(x.dtype).eps ** 0.6 * (whole * x).sum(axis=0))
+    # The pilot's columns that a spent one is made of are no better determined than it is.
+    tangled = (spent & (jnp.abs(own.T @ x) > 1e-3)).any(axis=1)
+    gains, others = jnp.where(spent, 1, gains), ~spent & ~pilot
+    lengths, reaches = (probes**2).sum(axis=0), (x @ x.T @ probes * probes).sum(axis=0)
+    # The spread of the other coefficients is that which explains the probes' mean square.
+    excess = jnp.where(others, (y @ probes) ** 2 - sigma**2 * lengths, 0).sum()
+    spread = jnp.maximum(excess, 0) / jnp.where(others.any(), (others * reaches).sum(), 1)
+    leak, known = jnp.maximum(reaches / gains**2 - 1, 0), ~spent.at[order].max(tangled)
+    return _Estimates(y @ probes / gains, lengths / gains**2, leak, spread, pilot, known)
 
 
 @dataclass(frozen=True)
@@ -139,51 +181,41 @@ class _Plan:
 
     @compiled_method
     def __call__(self, inputs: tuple) -> WideFit:
-        design, sigma = as_rows(inputs[0], True), inputs[1]
-        sigma = _scaled_lasso(design) if sigma is None else sigma
-        varies, (x, y) = design.spread > 0, design.loss[:2]
-        units = varies.astype(y.dtype) if self.method == "published" else design.units
-        x = x * units
-        kernel, eye = x @ x.T, jnp.eye(len(y), dtype=y.dtype)
-        solved, pilot = inverse(eye + kernel), jnp.zeros_like(varies)
-        probes = whole = solved @ x
+        design, sigma, published = as_rows(inputs[0], True), inputs[1], self.method == "published"
+        order, real, left = _forward(design)
+        if sigma is None:
+            sigma = _scaled_lasso(design) if published else left
+        y = design.loss[1]
+        units = (design.spread > 0).astype(y.dtype) if published else design.units
+        x = design.loss[0] * units
+        estimates = partial(
+            _estimates, x, y, inverse(jnp.eye(len(y), dtype=y.dtype) + x @ x.T) @ x, sigma, order
+        )
         if self.method == "pilot":
-            order, real = _certain(design)
-            own = (inner := whole[:, order]) @ inverse(x[:, order].T @ inner, real)
-            rest = whole - own @ (inner.T @ x)
-            # A pilot that explains only a little is likely a proxy, and would absorb what it missed.
-            sure = jnp.sum((y @ rest) ** 2) < LEFT * jnp.sum((y @ whole) ** 2)
-            pilot = pilot.at[order].max(real & sure)
-            probes = jnp.where(sure, jnp.where(pilot, 0, rest).at[:, order].add(own), whole)
-
-        gains = (probes * x).sum(axis=0)
-        known = varies & (pilot | (gains > 1e-9 * (whole * x).sum(axis=0)))
-        gains = jnp.where(known, gains, 1)
-        lengths, reaches = (probes**2).sum(axis=0), (kernel @ probes * probes).sum(axis=0)
-        variance, leak = lengths / gains**2, jnp.maximum(reaches / gains**2 - 1, 0)
-        # The spread of the other coefficients is that which explains the probes' mean square.
-        pulls, others = y @ probes, known & ~pilot
-        excess = jnp.where(others, pulls**2 - sigma**2 * lengths, 0).sum()
-        spread = jnp.maximum(excess, 0) / jnp.where(others.any(), (others * reaches).sum(), 1)
-        total = sigma**2 * variance + (self.method != "published") * spread * leak
+            # A proxy for what many columns share is not significant by its own interval.
+            first = estimates(real)
+            ratios = first.coef**2 / (sigma**2 * first.variance + first.spread * first.leak)
+            real &= ~(ratios[order] <= SURE * float(np.log(len(units))))
+        found = estimates(real & (self.method == "pilot"))
+        total = sigma**2 * found.variance + (not published) * found.spread * found.leak
 
         def shown(values: Array, otherwise: float) -> Array:
-            return jnp.where(known, values * units, otherwise)
+            return jnp.where(found.known, values * units, otherwise)
 
-        estimated = inputs[1] is None or self.method != "published"
-        df = len(y) - 1 - pilot.sum(dtype=y.dtype) if estimated else jnp.array(jnp.inf, y.dtype)
+        exact = published and inputs[1] is not None
+        status = first_failure(
+            (design.valid & ~(sigma < 0), Status.BAD_INPUT),
+            (jnp.isfinite(total), Status.NOT_FINITE),
+        )
         return WideFit(
-            coef=shown(pulls / gains, 0),
+            coef=shown(found.coef, 0),
             se=shown(root_of(total), np.inf),
-            noise_se=shown(sigma * root_of(variance), np.inf),
-            bias_bound=shown(root_of(leak), np.inf),
-            pilot=pilot,
+            noise_se=shown(sigma * root_of(found.variance), np.inf),
+            bias_bound=shown(root_of(found.leak), np.inf),
+            pilot=found.pilot,
             sigma=sigma,
-            df=df,
-            status=first_failure(
-                (design.valid & ~(sigma < 0), Status.BAD_INPUT),
-                (jnp.isfinite(total), Status.NOT_FINITE),
-            ),
+            df=(np.inf if exact else len(y) - 1) - found.pilot.sum(dtype=y.dtype),
+            status=status,
             columns=self.names,
             method=self.method,
         )

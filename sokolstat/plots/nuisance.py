@@ -72,7 +72,7 @@ def model_set(models: ModelSet, canvas: Canvas) -> Any:
     )
     left.barh(range(len(order)), models.frequencies[order], color=NEGATIVE)
     left.set_yticks(range(len(order)), names, size=8, **PLAIN)
-    left.set(xlabel=f"share of the {len(models)} models", xlim=(0, 1), title="Inclusion")
+    left.set(xlabel=f"share of the models ({len(models)})", xlim=(0, 1), title="Inclusion")
     left.invert_yaxis()
     _heat(figure, right, models.substitution[order][:, order], names, "gain in frequency")
     right.set(xlabel="stands in", ylabel="absent", title="Substitution")

@@ -142,7 +142,7 @@ class Descent:
         first = jnp.arcsinh(start / scale) if own else start
         state = first, first, optimizer.init(self.layout.unflatten(first))
         (_, last, _), history = lax.scan(step, state, jnp.arange(self.steps))
-        # A step across a large jump cannot be taken back, so the start stands if it is clearly better.
+        # A step across a large jump is never taken back, so a clearly better start stands.
         ends = jnp.stack([theta_at(last), start])
         after, before = lax.map(partial(value_at, pairs=8 * pairs), lax.stop_gradient(ends))
         best = ends[(after > before + (2 / y.size) ** 0.5).astype(int)]

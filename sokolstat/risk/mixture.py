@@ -55,7 +55,7 @@ def prior(table: Array, counts: Array, spacing: Array | None) -> Array:
 
 
 def moments(logpdf: Callable, atoms: Array, masses: Array, x: Array) -> tuple[Array, Array, Array]:
-    """The posterior mean and variance, and the log marginal: Tweedie's, without its cancellation."""
+    """Tweedie's mean and variance, without their cancellation, and the log marginal."""
     logs = jnp.log(masses) + jax.vmap(logpdf, (0, None))(atoms, x)
     mean = (shares := jax.nn.softmax(logs)) @ atoms
     return mean, shares @ (atoms - mean) ** 2, jax.nn.logsumexp(logs)

@@ -23,7 +23,7 @@ GOLDEN = (5**0.5 - 1) / 2
 
 
 def step_for(y: Array) -> float:
-    """h. Its bias adds up over the entries, while noise averages out, so it falls with their number."""
+    """h, which falls with the size of y: its bias adds up, while the noise averages out."""
     return (0.05 * min(1, 100 / y.size) ** 0.2) ** 0.5
 
 

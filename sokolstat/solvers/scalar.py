@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from sokolstat.core.loops import choose
 
-MAX_STEPS = 100
+MAX_STEPS = 400
 
 
 class Look(NamedTuple):
@@ -42,6 +42,9 @@ def falling_root(
         trusted = (secant < -jnp.abs(new.slope) / 50) & (secant > -5 * jnp.abs(new.slope))
         move = -new.value / jnp.where(trusted, secant, -jnp.abs(new.slope))
         found = valid & (jnp.abs(move) <= new.tolerance)
+        # Zero is approached before it is crossed, since a scale's mirror image may fit as well.
+        crossing = (x * (x + move) < 0) & (jnp.abs(x) > 1e4 * new.tolerance)
+        move = jnp.where(crossing, -0.9 * x, move)
         usable = found | valid & (x + move > low) & (x + move < high)
         last, place = choose(valid, (new, x), (last, place))
         following = jnp.where(usable, x + move, (jnp.where(valid, low + high, x + place)) / 2)

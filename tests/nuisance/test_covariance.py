@@ -87,6 +87,21 @@ def test_the_scale_of_sparsity_is_recovered():
         )
 
 
+def test_a_large_variance_is_not_capped_on_the_precision_s_scale():
+    X = np.random.default_rng(0).standard_normal((1000, 20)) * np.r_[np.ones(19), 300]
+    fit = sparse_covariance(X, key=KEY, scale=-1, standardize=False, threshold=0.2)
+    assert_allclose(fit.covariance[-1, -1], X[:, -1].var(), rtol=0.05)
+
+
+def test_skewed_columns_keep_their_variances_and_near_copies_are_fitted():
+    Z = np.random.default_rng(0).standard_normal((40, 60))
+    fit = sparse_covariance(np.exp(1.5 * Z), key=KEY)
+    assert_allclose(np.diag(fit.covariance), np.exp(1.5 * Z).var(axis=0, ddof=1), rtol=1e-9)
+    Z = np.random.default_rng(0).standard_normal((100, 8))
+    Z[:, 7] = Z[:, 0] + 1e-3 * Z[:, 7]
+    assert np.linalg.eigvalsh(sparse_covariance(Z, key=KEY).covariance)[0] > 0
+
+
 def test_d_star_counts_rows():
     found = [expected_rows(100, entries) for entries in (10, 50, 99)]
     assert_allclose(found, [[18.1, 17.9], [63.4, 62.8], [86.5, 86.1]], atol=0.06)

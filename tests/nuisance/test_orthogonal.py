@@ -101,6 +101,8 @@ def test_closed_form_orthogonal_parameters(logpdf, options, constant):
     o, psi = orthogonalize(logpdf, 1.0, 0.4, **options), np.array([0.5, 1, 4])
     lam = np.asarray(o.to_orthogonal(psi, 0.6))
     assert lam[1] == 0.6
+    with pytest.raises(ss.FitError, match="leave the model"):
+        o.to_orthogonal(-psi, 0.6)
     assert_allclose(constant(1, lam), constant(psi, 0.6), rtol=1e-9)
 
 
@@ -144,6 +146,8 @@ def test_neyman_scott_with_strata_of_unequal_size():
     fit = cox_reid(normal, y, 5.0, 0.0, support="real", strata=[f"s{k}" for k in codes])
     assert_allclose([fit.psi, fit.se], rss / df * np.array([1, (2 / df) ** 0.5]), rtol=1e-6)
     assert fit.mle < 0.7 and abs(fit.psi - 1) < 0.1 and (~fit.used).sum() == (sizes == 1).sum()
+    far = cox_reid(normal, 1e6 * y + 1e13, 1.0, 0.0, support="real", strata=codes)
+    assert_allclose(far.psi, 1e12 * fit.psi, rtol=1e-5)
     for end in fit.confint():
         assert_allclose(df * (np.log(end / fit.psi) + fit.psi / end - 1), 1.959964**2, rtol=1e-5)
 
@@ -163,6 +167,8 @@ def test_gamma_strata_lose_their_bias_through_the_jacobian():
     assert_allclose(fit.curve([1.8, 2.3]), curve(np.array([1.8, 2.3])) - curve(best), rtol=1e-3)
     assert abs(fit.psi - 2) < 0.08 and fit.mle > 2.7
     pyplot.close(ss.plot(fit))
+    tight = cox_reid(gamma, rng.gamma(500, size=y.shape), 1.0, 1.0, support="positive")
+    assert abs(tight.psi - 500) < 3 * tight.se
 
 
 @pytest.mark.slow
@@ -185,3 +191,35 @@ def test_strata_without_residual_degrees_of_freedom_are_refused():
         cox_reid(normal, [1.0, 2, 3], 1.0, 0.0, support="real", strata=[0, 1, 2])
     with pytest.raises(ValueError, match=r"inside the support .* y\[1\]"):
         cox_reid(gamma, [1.0, 0, 3], 1.0, 1.0, support="positive")
+
+
+def test_information_that_is_infinite_is_refused():
+    with pytest.raises(ss.FitError, match="support does not move"):
+        information(lambda shift, y: gamma(2.0, 1.0, y - shift), 0.0, support="positive")
+
+
+@pytest.mark.slow
+def test_an_interval_that_needs_more_nodes_gets_them():
+    def curve(k):
+        return 2 * (k * np.log(k) - k - special.gammaln(k) + k * np.log(3**0.5 / 2)) - np.log(k) / 2
+
+    fit = cox_reid(gamma, [1.0, 3.0], 1.0, 1.0, support="positive")
+    assert_allclose(curve(np.array(fit.confint())) - curve(float(fit.psi)), -1.92073, atol=0.01)
+
+
+@pytest.mark.slow
+def test_the_start_does_not_choose_the_strata_and_separation_fails():
+    rng = np.random.default_rng(3)
+    x = rng.normal(0, 50, 400)
+    fit = partial(
+        cox_reid,
+        lambda b, a, y, x: jax.nn.log_sigmoid((2 * y - 1) * (a + b * x)),
+        phi0=0.0,
+        support=[0, 1],
+        strata=np.arange(400) // 4,
+        covariates=x,
+    )
+    y = rng.random(400) < special.expit(0.02 * x)
+    assert_allclose(fit(y, psi0=0.3).psi, fit(y, psi0=0.0).psi, rtol=1e-5)
+    with pytest.raises(ss.FitError, match="separates"):
+        fit(x > 0, psi0=0.0)

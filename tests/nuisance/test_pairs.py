@@ -42,6 +42,9 @@ def test_censored_pairs_are_used_validly_or_refused():
     )
     with pytest.raises(ValueError, match="censoring"):
         matched_pairs([1, 2], [3, 4], model="difference", events=([1, 0], [1, 1]))
+    coarse = np.ceil(2 * times.reshape(2, -1)) / 2
+    with pytest.raises(ss.FitError, match="same recorded time"):
+        matched_pairs(*np.minimum(coarse, 2), events=tuple(coarse <= 2))
     one_sided = matched_pairs([1, 2], [3, 4], events=([1, 1], [0, 0]))
     assert_allclose(one_sided.confint(), [(1 / (0.025**-0.5 - 1)) ** 0.5, np.inf], rtol=1e-9)
     with pytest.raises(ValueError, match=r"control must be positive.*\[1\]"):

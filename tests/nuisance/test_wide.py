@@ -46,7 +46,6 @@ def test_tiny_coefficients_and_a_noiseless_response_leave_finite_answers():
     X, rng = wide("independent", 0), np.random.default_rng(0)
     beta = np.r_[3, 3, 1e-9 * rng.standard_normal(998)]
     sigmas = [wide_regression(X, X @ beta + e).sigma for e in rng.standard_normal((40, 70))]
-    print(np.mean(sigmas), np.std(sigmas))
     assert abs(np.mean(sigmas) - 1) < 0.15
     for y, truth in (X @ beta.round(), beta.round()), (np.ones(70), 0):
         fit = wide_regression(X, y)
@@ -70,6 +69,15 @@ def test_riboflavin_from_end_to_end():
     assert (len(given), given.tried) == (5865, 35_442 + 1)  # and the empty model
     models = model_set(X, y, key=KEY)
     assert 0 < len(models.refine(wide_regression(X, y))) <= len(models) < models.tried
+
+
+@pytest.mark.slow
+def test_a_lone_signal_s_neighbour_is_covered_and_its_copy_is_not_determined():
+    X, noises = wide("chain", 0), np.random.default_rng(0).standard_normal((40, 70))
+    limits = np.array([wide_regression(X, X[:, 50] + e).confint() for e in noises])[:, :, 51]
+    assert np.mean((limits[:, 0] < 0) & (limits[:, 1] > 0)) > 0.7
+    X[:, 51] = X[:, 50]
+    assert np.isinf(wide_regression(X, 3 * X[:, 50] + noises[0]).se[50:52]).all()
 
 
 def test_p_values_are_those_of_statsmodels():
@@ -123,7 +131,7 @@ def test_the_set_holds_the_true_model(family, rows, columns, runs):
 def test_any_number_of_columns_is_reduced_and_a_product_is_found(columns):
     X = correlated(3, 150, columns, signals=1, rho=0)[0]
     y = 2 * (X[:, 0] + X[:, 2] + X[:, 0] * X[:, 2]) + np.random.default_rng(0).standard_normal(150)
-    models = model_set(X, y, key=KEY, size=3, repeats=3)
+    models = model_set(X, y, key=KEY, size=3, repeats=3, level=0.9999)
     assert [0, 2, (2, 0)] in models and [0, 2] not in models
 
 
@@ -148,5 +156,8 @@ def test_too_many_models_are_refused_at_once_with_their_number():
     X, y, *_ = correlated(5, 300, 100)
     with pytest.raises(ValueError, match="79,375,496 models"):
         model_set(X, y, candidates=range(100))
+    assert model_set(X, y, candidates=np.arange(100) % 50 == 7).terms == ((7,), (57,))
+    with pytest.raises(ValueError, match="not columns"):
+        model_set(X, y, candidates=[0.5, 1.7])
     with pytest.raises(ValueError, match="0 or 1"):
         model_set(X, np.abs(y).round(), key=KEY, family="logistic")
