@@ -24,6 +24,7 @@ class Estimator:
     named: Callable | None  # (self, table, names) -> a result that carries those names
     resolution: float = 1  # the table is rounded at this multiple to get whole numbers
     promotes: bool = True  # to float64, rather than following the precision of its input
+    step: float = 1  # of finite differences, as a share of the usual; less where it bends sharply
 
     def __call__(self, data, hyper=0.5, **options):
         return self.call(data, hyper, **options)
@@ -140,7 +141,7 @@ def _predictors(table):
     return (np.array(table) if isinstance(table, list) else table)[:, :2]
 
 
-def _linear(function, settings, weighted=True):
+def _linear(function, settings, weighted=True, rows=70):
     """`settings(hyperparameter, unit of y)` gives the options."""
 
     def call(table, hyper, unit=1.0, **options):
@@ -163,10 +164,12 @@ def _linear(function, settings, weighted=True):
     def named(estimator, data, names):
         return estimator(pd.DataFrame(data, columns=names))
 
-    return Estimator(function, _regression_data, call, estimate, through_units, named)
+    return Estimator(
+        function, lambda seed: _regression_data(seed)[:rows], call, estimate, through_units, named
+    )
 
 
-def _signal(function, call, estimate=lambda r: r.risk, power=2, promotes=True):
+def _signal(function, call, estimate=lambda r: r.risk, power=2, promotes=True, step=1):
     """The table is one signal, whose estimate is in its units to this power."""
 
     def scaled(table, hyper, unit=1.0, **options):
@@ -175,7 +178,9 @@ def _signal(function, call, estimate=lambda r: r.risk, power=2, promotes=True):
     def through_units(estimator, data, scale):
         return estimate(estimator(data * scale[0], unit=scale[0])) / scale[0] ** power
 
-    return Estimator(function, _regression_data, scaled, estimate, through_units, None, 1, promotes)
+    return Estimator(
+        function, _regression_data, scaled, estimate, through_units, None, 1, promotes, step
+    )
 
 
 def _shrink(level, y):
@@ -205,12 +210,12 @@ def _knots(function, y, hyper, unit):
     return function(family, y, hyper * unit, 1.3 * unit, knots=jnp.abs)
 
 
-def _normal(variance, mean, y):
-    return jax.scipy.stats.norm.logpdf(y, mean, jnp.sqrt(variance))
+def _normal(share, variance, mean, y):
+    return jax.scipy.stats.norm.logpdf(y, mean, jnp.sqrt(share * variance))
 
 
 def _strata(function, y, hyper, unit, **options):
-    return function(_normal, y, hyper * unit**2, 0.0, support="real", **options)
+    return function(partial(_normal, hyper), y, unit**2, 0.0, support="real", **options)
 
 
 def _covariance_through_units(estimator, data, scale):
@@ -246,7 +251,7 @@ ESTIMATORS = {
         power=0,
         promotes=False,
     ),
-    "tune": _signal(ss.tune, _tune, lambda tuned: tuned.params, power=1, promotes=False),
+    "tune": _signal(ss.tune, _tune, lambda tuned: tuned.params, power=1, promotes=False, step=0.3),
     "simulate_df": _signal(ss.risk.simulate_df, _of_estimator, promotes=False),
     "knot_path": _signal(ss.risk.knot_path, _knots, promotes=False),
     "soft_threshold": _signal(ss.risk.soft_threshold, _at_level),
@@ -256,10 +261,10 @@ ESTIMATORS = {
     ),
     "threshold_risk": _signal(ss.risk.threshold_risk, _at_level),
     "james_stein": _signal(ss.risk.james_stein, _with_noise),
-    "tweedie": _signal(ss.risk.tweedie, _with_noise, lambda found: found.mean, power=1),
+    "tweedie": _signal(ss.risk.tweedie, _with_noise, lambda found: found.mean, power=1, step=0.3),
     "cox_reid": _signal(ss.nuisance.cox_reid, _strata, lambda fit: fit.psi),
     "wide_regression": _linear(
-        ss.nuisance.wide_regression, lambda h, unit: {"sigma": h * unit}, weighted=False
+        ss.nuisance.wide_regression, lambda h, unit: {"sigma": h * unit}, weighted=False, rows=21
     ),
     "sparse_covariance": Estimator(
         ss.nuisance.sparse_covariance,

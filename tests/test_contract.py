@@ -133,10 +133,10 @@ def test_derivatives_match_finite_differences_and_a_masked_failure_adds_zero(est
         return scalar(good, move)[0]
 
     reverse, forward, second = derivatives(True)
-    first = _differences(direct, 1e-4)
+    first, step = _differences(direct, 1e-4 * estimator.step), 1e-3 * estimator.step
     assert_allclose(reverse, first, rtol=1e-5)
     assert_allclose(forward, reverse @ way, rtol=1e-7)
-    hessian = _differences(lambda at: _differences(lambda by: direct(at + by), 1e-3), 1e-3)
+    hessian = _differences(lambda at: _differences(lambda by: direct(at + by), step), step)
     assert_allclose(second, hessian @ way, rtol=1e-3, atol=1e-4)
     assert np.isnan(derivatives(False)[0]).all()
 

@@ -152,8 +152,7 @@ def cox_reid(
     used, theta = np.bincount(codes) > layout.size, ravel([psi, phi])
     if not used.any():
         raise ValueError(
-            f"No residual degrees of freedom: a stratum needs {layout.size + 1} or more rows to say "
-            "anything about psi."
+            f"No residual degrees of freedom: a stratum needs {layout.size + 1} or more rows."
         )
 
     counts = 1024 if is_traced(y) else 2 ** int(np.log2(min(6 * np.abs(y).max(), 2**22) + 256))
@@ -292,7 +291,7 @@ def _curve(strata: Strata, outcome: _Outcome, psi: Array) -> _Answer:
 
 
 def _excess(psi: Array, args: tuple) -> Array:
-    return (_rise(*args[:2], psi[0])[0] + args[2] ** 2 / 2)[None]
+    return (_rise(args[0], args[1], psi[0])[0] + args[2] ** 2 / 2)[None]
 
 
 @jax.jit

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sokolstat.core.expm import expm
 from sokolstat.core.precision import require
 from sokolstat.risk.calling import read_signal
 from sokolstat.solvers.implicit import shortcut
@@ -44,9 +43,21 @@ def exp_differences(values: Array) -> Array:
     return jnp.exp(jnp.maximum(values[:, None], values)) * ratios
 
 
+def _series(matrix: Array) -> Array:
+    """The exponential by products alone, for its derivatives; exact to a spread of about 100.
+
+    A fixed number of squarings needs no branch, which could not be transposed under `vmap`.
+    """
+    eye, centre = jnp.eye(len(matrix), dtype=matrix.dtype), jnp.trace(matrix) / len(matrix)
+    small, orders = (matrix - centre * eye) / 2**8, jnp.arange(10, 0, -1, dtype=matrix.dtype)
+    rise = lax.scan(lambda rise, k: (small @ (eye + rise) / k, None), 0 * eye, orders)[0]
+    rise = lax.scan(lambda rise, _: (2 * rise + rise @ rise, None), rise, length=8)[0]
+    return jnp.exp(centre) * (eye + rise)
+
+
 @jax.jit
 def exp(matrix: Array) -> Array:
-    return shortcut(expm, spectral(jnp.exp, matrix), matrix)
+    return shortcut(_series, spectral(jnp.exp, matrix), matrix)
 
 
 @jax.custom_jvp
@@ -64,7 +75,7 @@ def _log_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return vectors @ (vectors.T @ change @ vectors / exp_differences(values)) @ vectors.T
 
     def forward(change: Array) -> Array:
-        return jax.jvp(expm, (result,), (change,))[1]
+        return jax.jvp(_series, (result,), (change,))[1]
 
     return result, lax.custom_linear_solve(forward, tangents[0], solve, symmetric=True)
 

@@ -183,8 +183,8 @@ def model_set(
 
     Args:
         key: splits the rows, and shuffles the cube.
-        candidates: the columns to test, by name, position or mask, instead of reducing them. They must
-            not have been chosen on these rows. Unless `products=True`, no rows are set aside.
+        candidates: the columns to test, by name, position or mask, instead of reducing them. They
+            must not come from these rows. Unless `products=True`, no rows are set aside.
         keep: the columns that the reduction keeps: 20, or fewer if the rows are few.
         products: look for up to four squares and products of the centred columns.
         split: the share of the rows that chooses the terms. 0 uses all rows twice, which loses

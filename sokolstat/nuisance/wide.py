@@ -99,8 +99,8 @@ def wide_regression(
             independent draws, with a spread that it estimates. "pilot" first projects out the few
             columns that forward selection is sure of, which narrows the intervals. The last two
             are ours.
-        sigma: the noise's standard deviation. By default it is what forward selection leaves, and so includes
-            any weak signals. For "published" it comes from the scaled lasso, refitted.
+        sigma: the noise's standard deviation. By default it is what forward selection leaves,
+            weak signals included. For "published" it comes from the scaled lasso, refitted.
     """
     require_choice(method, "method", _NOTES)
     asked = request(X, y, weights=None, sigma=sigma, intercept=True, dtype=dtype)
@@ -157,7 +157,7 @@ class _Estimates(NamedTuple):
 def _estimates(
     x: Array, y: Array, whole: Array, sigma: Array, order: Array, real: Array
 ) -> _Estimates:
-    """From the probes `whole = inv(I + XX') X`, with the `real` columns of `order` projected out."""
+    """From the probes `inv(I + XX') X`, with the `real` columns of `order` projected out."""
     pilot, inner = jnp.zeros(x.shape[1], bool).at[order].max(real), whole[:, order]
     own = inner @ inverse(x[:, order].T @ inner, real)
     probes = jnp.where(pilot, 0, whole - own @ (inner.T @ x)).at[:, order].add(own)
@@ -187,7 +187,8 @@ class _Plan:
             sigma = _scaled_lasso(design) if published else left
         y = design.loss[1]
         units = (design.spread > 0).astype(y.dtype) if published else design.units
-        x = design.loss[0] * units
+        # Under vmap, two large factorisations at once can block a CPU's thread pool.
+        x, sigma, _ = lax.optimization_barrier((design.loss[0] * units, sigma, real))
         estimates = partial(
             _estimates, x, y, inverse(jnp.eye(len(y), dtype=y.dtype) + x @ x.T) @ x, sigma, order
         )
