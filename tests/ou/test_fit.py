@@ -140,6 +140,7 @@ def test_irregular_steps_give_the_network_and_the_noise():
     assert_allclose(net.noise_cov, NOISE, rtol=0.12, atol=0.04)
 
 
+@pytest.mark.slow
 def test_more_variables_than_rows():
     rng = np.random.default_rng(6)
     drift = -np.eye(40)

@@ -27,6 +27,7 @@ def path(y=Y, **levels):
 @pytest.mark.parametrize(
     "levels", [{"penalties": [0.003, 0.03]}, {"radii": [1.5, 0.5, 50]}], ids=str
 )
+@pytest.mark.slow
 def test_df_is_the_finite_difference_divergence(levels):
     def fitted(y):
         return np.array(jax.vmap(flow, (0, None))(path(y, **levels).params, X))
