@@ -26,6 +26,11 @@ class Estimator:
     promotes: bool = True  # to float64, rather than following the precision of its input
     step: float = 1  # of finite differences, as a share of the usual; less where it bends sharply
 
+    @property
+    def nests(self):
+        """Whether it has second derivatives under `vmap`, as docs/transformations.md says."""
+        return not self.function.__module__.startswith(("sokolstat.ou", "sokolstat.estimation"))
+
     def __call__(self, data, hyper=0.5, **options):
         return self.call(data, hyper, **options)
 

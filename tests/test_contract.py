@@ -106,7 +106,7 @@ def _differences(function, step):
 
 @pytest.mark.slow
 def test_derivatives_match_finite_differences_and_a_masked_failure_adds_zero(estimator):
-    """Forward, reverse and second derivatives in one program, since compiling is the cost."""
+    """Forward, reverse and second derivatives in few programs, since compiling is the cost."""
     good, way = estimator.data(0), np.array([0.6, -0.8])
     batch, direction = (
         np.stack([good, spoiled(good)]),
@@ -120,25 +120,29 @@ def test_derivatives_match_finite_differences_and_a_masked_failure_adds_zero(est
         values, ok = jax.vmap(scalar, (0, None))(batch, move)
         return jnp.where(ok | ~masked, values, 0).sum()
 
-    @jax.jit
-    def derivatives(masked):
+    def derivatives(function):
         # Inside a scan, JAX can lose custom derivative rules at second order.
-        scanned = jax.value_and_grad(
-            lambda move: jax.lax.map(partial(total, masked=masked), move[None])[0]
-        )
+        scanned = jax.value_and_grad(lambda move: jax.lax.map(function, move[None])[0])
         (_, reverse), (forward, second) = jax.jvp(scanned, (np.zeros(2),), (way,))
         return reverse, forward, second
 
     def direct(move):
         return scalar(good, move)[0]
 
-    reverse, forward, second = derivatives(True)
+    if estimator.nests:
+        batched = jax.jit(lambda masked: derivatives(partial(total, masked=masked)))
+        reverse, forward, second = batched(True)
+        masked, unmasked = reverse, batched(False)[0]
+    else:
+        reverse, forward, second = jax.jit(lambda: derivatives(direct))()
+        gradient = jax.jit(jax.grad(total))
+        masked, unmasked = gradient(np.zeros(2), True), gradient(np.zeros(2), False)
     first, step = _differences(direct, 1e-4 * estimator.step), 1e-3 * estimator.step
-    assert_allclose(reverse, first, rtol=1e-5)
+    assert_allclose([reverse, masked], [first, first], rtol=1e-5)
     assert_allclose(forward, reverse @ way, rtol=1e-7)
     hessian = _differences(lambda at: _differences(lambda by: direct(at + by), step), step)
     assert_allclose(second, hessian @ way, rtol=1e-3, atol=1e-4)
-    assert np.isnan(derivatives(False)[0]).all()
+    assert np.isnan(unmasked).all()
 
 
 def test_new_values_neither_recompile_nor_go_stale(estimator):
