@@ -132,13 +132,13 @@ def test_derivatives_match_finite_differences_and_a_masked_failure_adds_zero(est
     if estimator.nests:
         batched = jax.jit(lambda masked: derivatives(partial(total, masked=masked)))
         reverse, forward, second = batched(True)
-        masked, unmasked = reverse, batched(False)[0]
+        masked, unmasked = reverse[1], batched(False)[0]
     else:
         reverse, forward, second = jax.jit(lambda: derivatives(direct))()
-        gradient = jax.jit(jax.grad(total))
-        masked, unmasked = gradient(np.zeros(2), True), gradient(np.zeros(2), False)
+        gradient = jax.jit(jax.grad(lambda hyper, masked: total((0.0, hyper), masked)))
+        masked, unmasked = gradient(0.0, True), gradient(0.0, False)
     first, step = _differences(direct, 1e-4 * estimator.step), 1e-3 * estimator.step
-    assert_allclose([reverse, masked], [first, first], rtol=1e-5)
+    assert_allclose([*reverse, masked], [*first, first[1]], rtol=1e-5)
     assert_allclose(forward, reverse @ way, rtol=1e-7)
     hessian = _differences(lambda at: _differences(lambda by: direct(at + by), step), step)
     assert_allclose(second, hessian @ way, rtol=1e-3, atol=1e-4)
