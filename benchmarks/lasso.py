@@ -73,7 +73,7 @@ def paths():
         penalties = np.abs(y @ X).max() / len(y) * np.geomspace(1, depth, 100)
         options = {"penalties": penalties, "standardize": False, "intercept": False, "risk": False}
         calls = {"ours": partial(ss.lasso_path, X, y, **options)}
-        first, later = side_by_side(calls | {"lars_path": partial(lars, X, y, penalties)}, turn=0.4)
+        first, later = side_by_side(calls | {"lars_path": partial(lars, X, y, penalties)})
         ours, error = later["ours"], violation(X, y, penalties, calls["ours"]().coefs)
         print(f"{name}: {ours * 1e3:.1f} ms, first {first['ours']:.1f} s, violation {error:.0e}")
         print(f"  lars_path: {later['lars_path'] * 1e3:.1f} ms, {later['lars_path'] / ours:.1f}x")
@@ -89,7 +89,7 @@ def paths():
 
 def selection(repeats=20):
     """Prediction error is that of a new row, noise included, averaged over data sets."""
-    for n, p in (100, 5000), (100, 1000), (200, 200), (500, 200):
+    for n, p in (100, 1000), (200, 200), (500, 200):
         errors = []
         for seed in range(repeats):
             X, y, beta, sigma = correlated(seed, n + 5000, p, signals=10)
@@ -99,7 +99,7 @@ def selection(repeats=20):
             }
             fits = [np.asarray(call().predict(X[n:])) for call in calls.values()]
             errors.append([np.mean((fit - X[n:] @ beta) ** 2) / sigma**2 + 1 for fit in fits])
-        later, (ours, theirs) = side_by_side(calls, 3, 0.4)[1], np.mean(errors, axis=0)
+        later, (ours, theirs) = side_by_side(calls)[1], np.mean(errors, axis=0)
         print(
             f"SURE at {n} x {p}: {later['ours'] * 1e3:.1f} ms, "
             f"{later['LassoCV'] / later['ours']:.1f}x LassoCV, error ratio {ours / theirs:.3f}"

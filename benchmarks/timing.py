@@ -11,17 +11,11 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def side_by_side(calls, budget=6.0, turn=0.0):
-    """Each call's first time and its least later time. They take turns, so they share any noise.
-
-    A `turn` of some seconds outlasts the spinning of the last library's idle threads.
-    """
+def side_by_side(calls, budget=6.0):
+    """Each call's first time and its least later time. They take turns, so they share any noise."""
     first = {name: seconds(call) for name, call in calls.items()}
     later, start = {name: [] for name in calls}, time.perf_counter()
     while len(later[next(iter(calls))]) < 3 or time.perf_counter() - start < budget:
         for name, call in calls.items():
-            times = [seconds(call)]
-            while sum(times) < turn:
-                times.append(seconds(call))
-            later[name].append(min(times))
+            later[name].append(seconds(call))
     return first, {name: min(times) for name, times in later.items()}
