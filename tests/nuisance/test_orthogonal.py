@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from jax.scipy import stats
 from jax.scipy.special import gammaln
 from matplotlib import pyplot
@@ -223,3 +224,17 @@ def test_the_start_does_not_choose_the_strata_and_separation_fails():
     assert_allclose(fit(y, psi0=0.3).psi, fit(y, psi0=0.0).psi, rtol=1e-5)
     with pytest.raises(ss.FitError, match="separates"):
         fit(x > 0, psi0=0.0)
+
+
+@pytest.mark.slow
+def test_logistic_strata_of_fifteen_hundred_rows():
+    def logit(slope, intercept, y, x):
+        return jax.nn.log_sigmoid((2 * y - 1) * (intercept + slope * x))
+
+    rng, strata = np.random.default_rng(4), np.arange(4500) // 1500
+    x = rng.standard_normal(4500)
+    y = rng.random(4500) < special.expit(strata - 1 + 0.5 * x)
+    fit = cox_reid(logit, y, 0.0, 0.0, support=[0, 1], strata=strata, covariates=x)
+    peer = sm.Logit(1.0 * y, np.c_[x, np.eye(3)[strata]]).fit(disp=0)
+    assert_allclose(fit.mle, peer.params[0], rtol=1e-6)
+    assert_allclose([fit.psi, fit.se], [peer.params[0], peer.bse[0]], rtol=5e-3)
