@@ -6,12 +6,13 @@ import jax
 import numpy as np
 
 from sokolstat.core.report import labels
+from sokolstat.plots.curves import MOST_CURVES
 from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, name_lines
 from sokolstat.risk import Posterior, Risk, RiskPath, Simulated, Tuned
 from sokolstat.sparse import LinearFit, LinearPath
 from sokolstat.sparse.linear_results import CRITERIA
 
-MOST_CURVES, MOST_NAMES, MOST_BARS, MOST_POINTS = 300, 10, 40, 2000
+MOST_NAMES, MOST_BARS, MOST_POINTS = 10, 40, 2000
 
 
 def _thinned(values: np.ndarray) -> np.ndarray:

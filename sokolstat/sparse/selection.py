@@ -11,7 +11,7 @@ from jax import Array, lax
 from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.status import Status, first_failure
 from sokolstat.sparse import folds, noise
-from sokolstat.sparse.design import Design, as_design, as_rows, mean_squares
+from sokolstat.sparse.design import Design, as_design, as_rows, mean_squares, with_rows
 from sokolstat.sparse.linear_results import LinearFit, LinearPath
 from sokolstat.sparse.method import TAIL, Method, Points
 from sokolstat.sparse.table import Data, Names
@@ -59,7 +59,7 @@ class Plan:
             )
             points = points._replace(status=first_failure(points.status, status))
         elif self.select == "loo":
-            fixed = problem, as_rows(data, self.intercept), levels, points.coefs
+            fixed = problem, with_rows(data, design, self.intercept), levels, points.coefs
             held_out = self._leave_one_out(*lax.stop_gradient((data.weights, *fixed)))
         # The coefficients stay outside, since compiled code would copy them.
         path = LinearPath(
