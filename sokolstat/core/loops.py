@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
+from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import tree_leaves
 
 State = TypeVar("State")
@@ -35,23 +36,53 @@ def choose(condition: Array, yes: State, no: State) -> State:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def repeat(step: Callable[..., State], limit: int, count: Array, state: State, *args: Any) -> State:
-    """Apply `step(index, state, *args)` `count <= limit` times, differentiably.
+    """Apply `step(index, state, *args)` `count` times. Past `limit`, derivatives are NaN.
 
     `step` closes over no traced value.
     """
     return lax.fori_loop(0, count, lambda index, state: step(index, state, *args), state)
 
 
-@repeat.defjvp
+@partial(repeat.defjvp, symbolic_zeros=True)
 def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> tuple:
+    values, moving, rebuild = moving_parts(primals[1:], tangents[1:])
+
     # Reverse mode needs a static length, so only derivatives pay for the idle turns.
-    def bounded(state: Any, *args: Any) -> Any:
+    def bounded(values: dict) -> Any:
+        state, *args = rebuild(values)
+
         def turn(index: Array, state: Any) -> Any:
             return lax.cond(index < primals[0], lambda: step(index, state, *args), lambda: state)
 
-        return lax.fori_loop(0, limit, turn, state)
+        spoil = jnp.where(primals[0] > limit, jnp.nan, 1)
+        state = lax.fori_loop(0, limit, turn, state)
+        return jax.tree.map(lambda x: x * spoil if eqx.is_inexact_array(x) else x, state)
 
-    return jax.jvp(bounded, primals[1:], tangents[1:])
+    return jax.jvp(bounded, (values,), (moving,))
+
+
+def moving_parts(tree: Any, tangents: Any) -> tuple[dict, dict, Callable[[dict], Any]]:
+    """The leaves with a tangent, those tangents, and the function that puts such leaves back."""
+    leaves, structure = jax.tree.flatten(tree)
+    moving = {i: t for i, t in enumerate(tree_leaves(tangents)) if type(t) is not SymbolicZero}
+
+    def rebuild(values: dict) -> Any:
+        return structure.unflatten([values.get(i, x) for i, x in enumerate(leaves)])
+
+    return {i: leaves[i] for i in moving}, moving, rebuild
+
+
+def march(step: Callable[..., State], size: int, count: Array, state: State, *args: Any) -> State:
+    """`repeat` for up to `size ** 2` turns, whose gradient keeps only `2 * size` states."""
+
+    def turn(index: Array, state: State, first: Array, *args: Any) -> State:
+        return jax.checkpoint(step)(first + index, state, *args)
+
+    def block(index: Array, state: State, count: Array, *args: Any) -> State:
+        first = index * size
+        return repeat(turn, size, jnp.minimum(count - first, size), state, first, *args)
+
+    return repeat(jax.checkpoint(block), size, -(-count // size), state, count, *args)
 
 
 def when(condition: Array, compute: Callable[[Array], State], x: Array, otherwise: State) -> State:

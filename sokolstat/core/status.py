@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
-from jax.custom_derivatives import SymbolicZero
 
-from sokolstat.core.loops import is_traced
+from sokolstat.core.loops import is_traced, moving_parts
 
 Tree = TypeVar("Tree")
 
@@ -41,6 +40,8 @@ class Status(enum.IntEnum):
     BAD_DENSITY = 18
     PATH_DEPENDENT = 19
     TOO_MANY_TIES = 20
+    EXPLODED = 21
+    UNSTABLE = 22
 
     @property
     def cause(self) -> str:
@@ -83,6 +84,10 @@ _CAUSES = {
     "global one exists. Use local=True.",
     Status.TOO_MANY_TIES: "So many pairs fail at the same recorded time that the bias could exceed "
     "the standard error. Record the times more finely.",
+    Status.EXPLODED: "A path is not finite. Either the model explodes, or the step is too long for "
+    "it, or a step left a function's domain: write sqrt(maximum(x, 0)) for sqrt(x).",
+    Status.UNSTABLE: "The system is unstable with these variables held or left free, so it has no "
+    "long-run mean. Ask for finite times.",
     Status.TOO_MANY_COLUMNS: "More columns enter the fit than there is room for. Raise capacity=, "
     "or use larger penalties.",
 }
@@ -172,17 +177,16 @@ _compiled = jax.jit(_guarded, static_argnums=0)
 def _guarded_jvp(compute: Callable, primals: tuple, tangents: tuple) -> tuple:
     # The inputs must be gated by a status that is known only afterwards, hence two runs.
     ok = compute(lax.stop_gradient(primals[0])).status == 0
-    leaves, structure = jax.tree.flatten(primals[0])
-    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+    at, moving, rebuild = moving_parts(primals[0], tangents)
 
     def gated(values: dict[int, Array]) -> Any:
         open_ = {i: jnp.where(ok, x, lax.stop_gradient(x)) for i, x in values.items()}
-        result = compute(structure.unflatten([open_.get(i, x) for i, x in enumerate(leaves)]))
+        result = compute(rebuild(open_))
         # Zero in value, with every derivative non-zero, so that all orders get poisoned.
         probe = jnp.expm1(sum(map(_probe, values.values())))
         return _map_floats(lambda leaf: leaf + _poison(ok, probe, leaf), blank(result))
 
-    return jax.jvp(gated, ({i: leaves[i] for i in moving},), (moving,))
+    return jax.jvp(gated, (at,), (moving,))
 
 
 def _probe(x: Array) -> Array:

@@ -14,11 +14,11 @@ from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.options import require_key
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.status import Status, first_failure, guarded, settle
+from sokolstat.core.table import Names, read_columns, require_complete
 from sokolstat.nuisance import matrices
 from sokolstat.nuisance.structure import SparseCovariance
 from sokolstat.solvers import l1
 from sokolstat.solvers.quadratic import Penalty
-from sokolstat.sparse.table import Names, read_columns, require_complete
 
 SCALES = (-1.0, -0.5, 0.0, 0.5, 1.0)
 FOLDS, THRESHOLDS, MOST_COLUMNS = 5, 16, 3000

@@ -14,9 +14,9 @@ from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, probability, require_choice, require_key
 from sokolstat.core.precision import require, working_dtype
 from sokolstat.core.report import Report, Summary, Table, labels
+from sokolstat.core.table import Names, column_names, read_data, require_complete
 from sokolstat.nuisance import batches, hypercube
 from sokolstat.nuisance.wide import WideFit
-from sokolstat.sparse.table import Names, column_names, read_data, require_complete
 
 MOST_MODELS = {"linear": 5_000_000, "logistic": 500_000}
 KEEP, PRODUCTS = 20, 4

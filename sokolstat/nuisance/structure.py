@@ -8,7 +8,7 @@ from jax import Array
 
 from sokolstat.core.options import count
 from sokolstat.core.report import Fit, Summary, Table, labels
-from sokolstat.sparse.table import Names, column_names
+from sokolstat.core.table import Names, column_names
 
 
 class SparseCovariance(Fit):

@@ -17,13 +17,13 @@ from sokolstat.core.loops import compiled_method
 from sokolstat.core.options import probability, require_choice
 from sokolstat.core.report import Fit, Summary, Table, labels
 from sokolstat.core.status import Status, first_failure, settle
+from sokolstat.core.table import Names, column_names
 from sokolstat.risk.trace import positions
 from sokolstat.solvers import homotopy
 from sokolstat.sparse import greedy, noise
 from sokolstat.sparse.calling import request
 from sokolstat.sparse.design import Design, as_rows
 from sokolstat.sparse.least_squares import factor
-from sokolstat.sparse.table import Names, column_names
 
 MOST_ROWS = 5000
 PRICE = 1.2  # what a step of the pilot must gain, as a multiple of luck

@@ -16,12 +16,15 @@ from sokolstat.ou.loss import TransitionLoss, transition
 from sokolstat.ou.outlook import Ending
 from sokolstat.ou.penalised import Solutions
 from sokolstat.ou.problem import Problem
-from sokolstat.ou.transitions import Transitions
+from sokolstat.ou.transitions import Transitions, Units
 from sokolstat.risk.trace import positions
+from sokolstat.sde.linear_effects import Uncertainty
 
 
 class Errors(NamedTuple):
     se: Array
+    index: Array  # the flat positions of the free entries, padded
+    cov: Array  # of those; zero in the padding
     status: Array
 
 
@@ -34,13 +37,14 @@ def standard_errors(
     index, real = positions(free, capacity)
     gram, scores = grams(loss, theta, index, loss.weight, score_middle(loss, noise))
     bread = inverse(gram, real)
-    variance = jnp.where(real, (bread @ scores * bread).sum(axis=1), 1)
-    se = jnp.zeros(theta.size, theta.dtype).at[index].add(real * jnp.sqrt(variance))
-    se = se.reshape(theta.shape) * lax.rsqrt(problem.rows * problem.available)
+    bread *= lax.rsqrt(problem.rows * problem.available).ravel()[index, None]
+    cov = bread @ scores @ bread.T
+    se = real * jnp.sqrt(jnp.where(real, jnp.diag(cov), 1))
+    se = jnp.zeros(theta.size, theta.dtype).at[index].add(se).reshape(theta.shape)
     status = first_failure(
         (free.sum() <= capacity, Status.TOO_MANY_EDGES), (jnp.isfinite(se), Status.NOT_IDENTIFIED)
     )
-    return Errors(se, status)
+    return Errors(se, index, cov, status)
 
 
 @partial(jax.jit, static_argnums=2)
@@ -93,6 +97,7 @@ class Estimates(NamedTuple):
     at_bound: Array
     last: Array
     ending: Ending
+    uncertainty: Uncertainty
 
 
 @jax.jit
@@ -109,13 +114,13 @@ def last_row(data: Transitions, inputs: Array) -> tuple[Array, Array, Array]:
 def in_user_units(
     problem: Problem,
     theta: Array,
-    se: Array,
+    errors: Errors,
     constant: Array,
     diffusion: Array,
     last: tuple[Array, Array, Array],
     fit_mean: bool,
 ) -> Estimates:
-    units, (p, m) = problem.units, theta.shape
+    units, (p, m), se = problem.units, theta.shape, errors.se
     drift, rate = units.drift(theta), units.scale / units.time
     at_bound = jnp.diag(theta) <= jnp.diag(problem.penalty.lower)
 
@@ -123,7 +128,7 @@ def in_user_units(
     q = len(units.input_scale)
     levels = slice(m - 2 * q, m - q)
     absorbed = jnp.isinf(problem.penalty.weights[:, levels])
-    effects, errors = (x[:, levels] * rate[:, None] / units.input_scale for x in (theta, se))
+    effects, their_se = (x[:, levels] * rate[:, None] / units.input_scale for x in (theta, se))
     changes = theta[:, m - q :] * rate[:, None] / units.input_scale
     scales = jnp.outer(units.scale, units.scale)
     constant = constant - theta[:, levels] @ (units.input_centre / units.input_scale)
@@ -137,8 +142,20 @@ def in_user_units(
         intercept=rate * constant - drift @ units.centre,
         noise_cov=diffusion * scales / units.time,
         input_effects=jnp.where(absorbed, jnp.nan, effects),
-        input_se=jnp.where(absorbed, jnp.nan, errors),
+        input_se=jnp.where(absorbed, jnp.nan, their_se),
         at_bound=at_bound,
         last=units.centre + units.scale * last[0],
         ending=Ending(last[1] * scales, last[2], units.time, effects, changes),
+        uncertainty=_uncertainty(units, errors, m, last[2]),
     )
+
+
+def _uncertainty(units: Units, errors: Errors, m: int, inputs: Array) -> Uncertainty:
+    """What each free entry moves in the process whose inputs stay at these levels."""
+    p, (rows, columns) = len(units.scale), jnp.divmod(errors.index, m)
+    levels, rate = (inputs - units.input_centre) / units.input_scale, units.scale / units.time
+    constant = jnp.ones(m - p - 2 * len(levels), levels.dtype)
+    at_origin = jnp.concatenate([-units.centre / units.scale, constant, levels, 0 * levels])
+    slopes = jnp.pad(1 / units.scale, (0, m - p))
+    moves = (rate[rows] * x[columns] for x in (slopes, at_origin))
+    return Uncertainty(rows, jnp.minimum(columns, p - 1), *moves, errors.cov)

@@ -91,7 +91,7 @@ class NetworkPlan(PathPlan):
         errors = select.with_room(run, self.capacity, problem)
         constant = intercept(data, theta, self.fit_mean)
         covariance = diffusion(problem.nodes, theta, problem.rows)
-        parts = errors.se, constant, covariance, last_row(data, inputs.rows.inputs)
+        parts = errors, constant, covariance, last_row(data, inputs.rows.inputs)
         estimates = in_user_units(problem, theta, *parts, self.fit_mean)
 
         resampled = None

@@ -14,7 +14,8 @@ from sokolstat.core.report import Fit, Summary, Table, labels
 from sokolstat.ou.clock import duration
 from sokolstat.ou.outlook import Ending, input_levels
 from sokolstat.ou.series import About
-from sokolstat.sde import Forecast, OrnsteinUhlenbeck, linear
+from sokolstat.sde import Effect, Forecast, OrnsteinUhlenbeck, TotalEffects, linear
+from sokolstat.sde.linear_effects import Uncertainty
 
 _CONDITIONAL = "Standard errors are conditional on selection: they treat the chosen edges as given."
 _RULES = {
@@ -108,6 +109,7 @@ class Network(_SeriesFit):
     df: Array  # Stein's for a penalised fit; the number of parameters for a refit
     last: Float[Array, " p"]  # the last row with data in the last series
     ending: Ending
+    uncertainty: Uncertainty
     path: Path
     status: Array
     rule: str = eqx.field(static=True)
@@ -150,6 +152,28 @@ class Network(_SeriesFit):
         mean, cov = linear.pushed(process, (self.last, self.ending.covariance), knots, pushes)
         asked = jnp.searchsorted(knots, t)
         return Forecast.gaussian(t, mean[asked], cov[asked], level, self.names)
+
+    def effect(
+        self,
+        levels: Mapping[Any, Any],
+        times: Any = np.inf,
+        x0: Any = None,
+        *,
+        against: Mapping[Any, Any] | None = None,
+        outcome: Any = None,
+        level: Any = 0.95,
+        throw: bool = True,
+    ) -> Effect:
+        """`model.effect`, from the last row by default, with the uncertainty of the drift."""
+        times, x0 = duration(times, self.time_unit), self.last if x0 is None else x0
+        return self.model._effect(levels, times, x0, against, outcome, throw, *self._errors(level))
+
+    def total_effects(self, causes: Any = None, *, level: Any = 0.95) -> TotalEffects:
+        """`model.total_effects`, with the uncertainty of the drift."""
+        return self.model._total_effects(causes, *self._errors(level))
+
+    def _errors(self, level: Any) -> tuple[Uncertainty, Any, str]:
+        return self.uncertainty, level, "network" if self.rule == "network" else "shrunk"
 
     def edges(self, *, all: bool = False) -> Table:
         """The chosen edges, or `all` possible ones, from the highest score down."""

@@ -22,14 +22,26 @@ class Linear(NamedTuple):
         drift = self.drift * d / d[:, None]
         return Linear(drift, self.intercept / d, self.noise_cov / jnp.outer(d, d)), d
 
-    def step(self, t: Array) -> tuple[Array, Array, Array]:
-        """After a time t, X is Gaussian with mean `carry @ x + shift` and this covariance."""
+    def holding(self, held: Array) -> "Linear":
+        """The process in which these variables do not move."""
+        return Linear(
+            jnp.where(held[:, None], 0, self.drift),
+            jnp.where(held, 0, self.intercept),
+            jnp.where(held[:, None] | held, 0, self.noise_cov),
+        )
+
+    def flow(self, t: Array) -> tuple[Array, Array]:
+        """After a time t, the mean is `carry @ x + shift`."""
         p = len(self.drift)
         push = t * self.intercept
         size = lax.stop_gradient(jnp.abs(push).max() + ~push.any())
         generator = jnp.pad(jnp.column_stack([t * self.drift, push / size]), ((0, 1), (0, 0)))
         top = expm(generator)[:p]
-        return top[:, :p], size * top[:, p], t * gramian(t * self.drift, self.noise_cov)
+        return top[:, :p], size * top[:, p]
+
+    def step(self, t: Array) -> tuple[Array, Array, Array]:
+        """The flow, and the covariance about it."""
+        return *self.flow(t), t * gramian(t * self.drift, self.noise_cov)
 
 
 @jax.jit
@@ -58,20 +70,34 @@ def pushed(process: Linear, start: tuple[Array, Array], knots: Array, pushes: Ar
     return lax.scan(advance, (start[0] / scale, start[1] / scales), items)[1]
 
 
+def stable_block(drift: Array, free: Array) -> tuple[Array, Array]:
+    """The drift among the `free` variables, padded to be invertible, and whether it is stable."""
+    block = jnp.where(free[:, None] & free, drift, 0)
+    rate = lax.stop_gradient(jnp.abs(block).max() + ~block.any())
+    decay = -rate * jnp.eye(len(drift), dtype=drift.dtype)
+    block = jnp.where(free[:, None] & free, block, decay)
+    stable = is_stable(block)
+    return jnp.where(stable, block, decay), stable
+
+
+def resting(process: Linear, held: Array, levels: Array) -> Array:
+    """The long-run mean; NaN unless the variables left free are stable."""
+    (drift, intercept, _), scale = process.balanced()
+    block, stable = stable_block(drift, ~held)
+    push = jnp.where(held, 0, intercept + drift @ jnp.where(held, levels / scale, 0))
+    mean = jnp.where(held, levels, -scale * jnp.linalg.solve(block, push))
+    return jnp.where(stable, mean, jnp.nan)
+
+
 @jax.jit
 def limit(process: Linear, held: Array, levels: Array) -> tuple[Array, Array]:
     """The long-run mean and covariance; NaN unless the variables left free are stable."""
-    (drift, intercept, noise_cov), scale = process.balanced()
-    # A held variable acts like one that is pulled to its level without noise.
-    rate = lax.stop_gradient(jnp.abs(drift).max() + ~drift.any())
-    drift = drift - jnp.diag(rate * held)
-    intercept = jnp.where(held, rate * levels / scale, intercept)
-    stable = is_stable(drift)
-    drift = jnp.where(stable, drift, -rate * jnp.eye(len(drift), dtype=drift.dtype))
+    (drift, _, noise_cov), scale = process.balanced()
+    block, stable = stable_block(drift, ~held)
+    rate = lax.stop_gradient(jnp.abs(block).max())
     horizon = 2.0 ** min(jnp.finfo(drift.dtype).nmant, 38) / rate / len(drift)
-    covariance = horizon * gramian(horizon * drift, noise_cov) * jnp.outer(scale, scale)
-    mean = -scale * jnp.linalg.solve(drift, intercept)
-    return jnp.where(stable, mean, jnp.nan), jnp.where(stable, covariance, jnp.nan)
+    covariance = horizon * gramian(horizon * block, noise_cov) * jnp.outer(scale, scale)
+    return resting(process, held, levels), jnp.where(stable, covariance, jnp.nan)
 
 
 def root(covariance: Array) -> Array:
@@ -83,6 +109,7 @@ def root(covariance: Array) -> Array:
 
 @partial(jax.jit, static_argnums=4)
 def simulate(process: Linear, x0: Array, steps: Array, key: Array, regular: bool) -> Array:
+    """A path from each row of `x0`, as (paths, times, variables)."""
     process, scale = process.balanced()
 
     def law(step: Array) -> tuple[Array, Array, Array]:
@@ -93,9 +120,9 @@ def simulate(process: Linear, x0: Array, steps: Array, key: Array, regular: bool
 
     def advance(x: Array, item: tuple[Array, Array]) -> tuple[Array, Array]:
         carry, shift, spread = shared or law(item[0])
-        x = carry @ x + shift + spread @ item[1]
+        x = x @ carry.T + shift + item[1] @ spread.T
         return x, scale * x
 
-    shocks = jax.random.normal(key, (len(steps), len(x0)), x0.dtype)
+    shocks = jax.random.normal(key, (len(steps), *x0.shape), x0.dtype)
     later = lax.scan(jax.checkpoint(advance), x0 / scale, (steps, shocks))[1]
-    return jnp.vstack([x0, later])
+    return jnp.concatenate([x0[None], later]).swapaxes(0, 1)

@@ -11,13 +11,7 @@ from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, levels_of, require_choice
 from sokolstat.core.precision import require, working_dtype
 from sokolstat.core.status import Status, guarded, peek, settle
-from sokolstat.risk.noise import one_scale
-from sokolstat.sparse.folds import even_folds
-from sokolstat.sparse.linear_results import CRITERIA
-from sokolstat.sparse.method import Method
-from sokolstat.sparse.noise import is_tall
-from sokolstat.sparse.selection import Inputs, Plan
-from sokolstat.sparse.table import (
+from sokolstat.core.table import (
     Data,
     Names,
     for_columns,
@@ -25,6 +19,12 @@ from sokolstat.sparse.table import (
     read_data,
     require_complete,
 )
+from sokolstat.risk.noise import one_scale
+from sokolstat.sparse.folds import even_folds
+from sokolstat.sparse.linear_results import CRITERIA
+from sokolstat.sparse.method import Method
+from sokolstat.sparse.noise import is_tall
+from sokolstat.sparse.selection import Inputs, Plan
 
 
 class Request(NamedTuple):

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from sokolstat.core.loops import is_traced
+from sokolstat.core.table import Data
 from sokolstat.solvers.linear import Linear, Moments, Rows
-from sokolstat.sparse.table import Data
 
 MOST_MOMENTS = 2048  # columns whose inner products are worth forming
 BLOCK = 2**19  # numbers that NumPy centres while they are in the cache

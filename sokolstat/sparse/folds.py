@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from sokolstat.core.loops import is_traced, watched
+from sokolstat.core.table import Data
 from sokolstat.risk.perturbation import GOLDEN
 from sokolstat.sparse.design import Design
-from sokolstat.sparse.table import Data
 
 
 def even_folds(rows: int, number: int) -> np.ndarray:

@@ -12,10 +12,10 @@ from jax.typing import DTypeLike
 from sokolstat.core.linalg import root_of
 from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.status import FitError, Status, first_failure, peek, settle
+from sokolstat.core.table import Data, Names
 from sokolstat.sparse.calling import request
 from sokolstat.sparse.design import Design, as_rows
 from sokolstat.sparse.linear_results import LinearFit
-from sokolstat.sparse.table import Data, Names
 
 
 def factor(design: Design, order: Array, real: Array) -> tuple[Array, Array]:

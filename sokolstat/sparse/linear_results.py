@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from sokolstat.core.report import Fit, Summary, Table, labels
+from sokolstat.core.table import Names, column_names, like_training
 from sokolstat.risk.results import OPTIMISM
-from sokolstat.sparse.table import Names, column_names, like_training
 
 CRITERIA = {
     "sure": "SURE",

@@ -10,12 +10,12 @@ from jax import Array, lax
 
 from sokolstat.core.linalg import inverse, root_of
 from sokolstat.core.loops import is_traced
+from sokolstat.core.table import Data
 from sokolstat.solvers import homotopy
 from sokolstat.solvers.linear import Moments
 from sokolstat.sparse.design import Design, as_design, with_rows
 from sokolstat.sparse.folds import even_folds, held_out
 from sokolstat.sparse.ridge_family import Ridge
-from sokolstat.sparse.table import Data
 
 FULLEST = 0.75  # the share of the rows that a fit may use up, and still leave enough for the noise
 PILOT_SIZE = 100

@@ -10,11 +10,11 @@ from jax import Array, lax
 
 from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.status import Status, first_failure
+from sokolstat.core.table import Data, Names
 from sokolstat.sparse import folds, noise
 from sokolstat.sparse.design import Design, as_design, as_rows, mean_squares, with_rows
 from sokolstat.sparse.linear_results import LinearFit, LinearPath
 from sokolstat.sparse.method import TAIL, Method, Points
-from sokolstat.sparse.table import Data, Names
 
 
 class Inputs(NamedTuple):

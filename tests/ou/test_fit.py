@@ -168,7 +168,7 @@ def test_a_variable_without_memory_is_bounded_and_named():
 
 def test_a_growing_series_has_an_intercept_but_no_mean():
     model = ss.sde.OrnsteinUhlenbeck(np.diag([0.02, -1, -1]), [-50, 0, 0], sigma=np.eye(3))
-    series = np.asarray(model.simulate(np.arange(301) / 2, 0, key=jax.random.key(0)))
+    series = np.asarray(model.simulate(np.arange(301) / 2, 0, key=jax.random.key(0)).values)
     net = ss.ou.fit(series, 0.5)
     assert np.isnan(net.mean).all() and "unstable" in net.summary()
     assert_allclose(net.forecast(5.0).mean[0, 0], model.moments(series[-1], 5.0)[0][0], rtol=0.005)

@@ -50,8 +50,7 @@ def test_an_intervention_can_remove_stability():
 
 @pytest.mark.parametrize("times", [[0, 1, 2], [0, 0.1, 2]])
 def test_simulation_has_the_exact_law(ou, times):
-    keys = jax.random.split(jax.random.key(0), 100_000)
-    paths = np.asarray(jax.vmap(lambda key: ou.simulate(times, key=key))(keys))
+    paths = np.asarray(ou.simulate(times, key=jax.random.key(0), paths=100_000).values)
     assert_allclose(paths.mean(axis=0), [MEAN] * 3, atol=0.01)
     joint = np.cov(paths[:, 2].T, paths[:, 0].T)
     assert_allclose(joint[:3], np.hstack([STATIONARY, expm(2 * DRIFT) @ STATIONARY]), atol=0.008)
@@ -59,7 +58,7 @@ def test_simulation_has_the_exact_law(ou, times):
 
 def test_forecast_bands_cover_simulations(ou):
     held, keys = ou.do({"x": 3.0}), jax.random.split(jax.random.key(1), 50_000)
-    ends = jax.vmap(lambda key: held.simulate([0, 2], MEAN, key=key)[1])(keys)
+    ends = jax.vmap(lambda key: held.simulate([0, 2], MEAN, key=key).values[1])(keys)
     forecast = held.forecast(MEAN, [2.0], level=0.8)
     inside = (forecast.lower <= ends) & (ends <= forecast.upper)
     assert_allclose(np.asarray(inside).mean(axis=0), [1, 0.8, 0.8], atol=0.006)
@@ -107,3 +106,44 @@ def test_a_labelled_state_is_matched_by_name(ou):
 def test_bad_input_is_named(ou, call, message):
     with pytest.raises(ValueError, match=message):
         call(ou)
+
+
+def test_effects_have_the_known_values(ou):
+    effect = ou.effect({"x": 3.0}, [0, 2, np.inf])
+    expected = [[3, 0, -1], [3, 1.383464, -0.104949], [3, 1.6, 1.24]]
+    assert_allclose(effect.intervened, expected, atol=1e-6)
+    assert_allclose(effect.estimate, expected - MEAN, atol=1e-6)
+    assert_allclose(ou.effect({"x": 3}, against={"x": 2}, outcome="z")["z"], [1.12])
+    assert "se" not in effect.to_frame()
+
+
+def test_total_effects_are_the_slopes_of_the_long_run_means(ou):
+    slopes = [ou.do({j: 1.0}).mean - ou.do({j: 0.0}).mean for j in range(3)]
+    total = ou.total_effects()
+    assert_allclose(total.estimate, np.transpose(slopes), atol=1e-12)
+    assert len(total.to_frame()) == 4 and (total.estimate[:2, 2] == 0).all()
+    assert_allclose(ou.do({"y": 1.0}).total_effects("x").estimate[:, 0], [1, 0, 0])
+
+    def of_drift(drift):
+        model = ss.sde.OrnsteinUhlenbeck(drift, MEAN, sigma=SIGMA)
+        return model.total_effects().estimate, model.effect({2: 1.0}, [1.0, np.inf]).estimate
+
+    check_grads(jax.jit(of_drift), (DRIFT,), 1, modes=["rev"], eps=1e-6)
+
+
+def test_an_unstable_intervention_gets_a_clear_answer():
+    ou = ss.sde.OrnsteinUhlenbeck([[0.5, -2], [2, -2]], noise_cov=np.eye(2), names="ab")
+    assert ou.stable and not ou.do({"b": 1.0}).stable
+    with pytest.raises(ss.FitError, match="unstable"):
+        ou.effect({"b": 1.0})
+    assert ou.effect({"b": 1.0}, throw=False).status == ss.Status.UNSTABLE
+    assert_allclose(ou.effect({"b": 1.0}, 2.0)["a"], -4 * np.expm1(1))
+    total = ou.total_effects()
+    assert_allclose(total.estimate, [[1, np.nan], [1, 1]])
+    assert "Holding b leaves the system unstable" in total.summary()
+
+
+def test_an_unstable_part_out_of_reach_does_not_hide_a_total_effect():
+    drift = [[0.3, 0, 0], [1, -1, 0], [0, 2, -4]]
+    total = ss.sde.OrnsteinUhlenbeck(drift, noise_cov=np.eye(3)).total_effects(1)
+    assert_allclose(total.estimate[:, 0], [0, 1, 0.5])

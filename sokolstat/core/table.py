@@ -1,4 +1,4 @@
-"""The columns and response of a linear model, as users hold them."""
+"""A matrix of columns, and perhaps a response, as users hold them."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple

@@ -1,0 +1,128 @@
+"""Which inputs each output of a function can depend on, read from its program.
+
+Unlike a derivative at a few points, this sees thresholds and branches that are rarely taken. An
+operation that it does not know ties every output to every input, so no dependence is missed.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
+
+from sokolstat.core.loops import is_traced
+
+_ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow rem round
+    rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+# These move or add up entries. The slice picks the operands that are not positions.
+_REARRANGING = dict.fromkeys(
+    """broadcast_in_dim concatenate cumsum pad reshape rev slice split squeeze stack tile transpose
+    unstack""".split(),  # noqa: SIM905
+    slice(None),
+) | {
+    "gather": slice(1),
+    "dynamic_slice": slice(1),
+    "dynamic_update_slice": slice(2),
+    "scatter": slice(0, 3, 2),
+    "scatter-add": slice(0, 3, 2),
+}
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+
+
+class _Varying(NamedTuple):
+    reads: np.ndarray  # for each entry, a last axis that marks the inputs
+
+
+def dependence(function: Callable, *args: Any) -> list[np.ndarray]:
+    """For each array returned, a last axis that marks the entries of `args` that it may read."""
+    closed, leaves = jax.make_jaxpr(function)(*args), jax.tree.leaves(args)
+    if is_traced(closed.consts):
+        raise ValueError("A graph cannot be read under a JAX transformation.")
+    sizes = [leaf.size for leaf in leaves]
+    parts = np.split(np.eye(sum(sizes), dtype=bool), np.cumsum(sizes)[:-1])
+    inputs = [
+        _Varying(x.reshape(*leaf.shape, sum(sizes))) for x, leaf in zip(parts, leaves, strict=True)
+    ]
+    return [_reads(x, sum(sizes)) for x in _follow(closed, inputs)]
+
+
+def _reads(value: Any, size: int) -> np.ndarray:
+    return value.reads if isinstance(value, _Varying) else np.zeros((*np.shape(value), size), bool)
+
+
+def _follow(program: Any, inputs: list) -> list:
+    jaxpr, inputs = getattr(program, "jaxpr", program), [*getattr(program, "consts", ()), *inputs]
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(x: Any) -> Any:
+        return np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else known[x]
+
+    for equation in jaxpr.eqns:
+        outputs = _through(equation, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _through(equation: JaxprEqn, inputs: list) -> list:
+    name, shapes = equation.primitive.name, [x.aval.shape for x in equation.outvars]  # pyright: ignore
+    varying = [isinstance(x, _Varying) for x in inputs]
+    if name in _CALLS:
+        inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+        return _follow(inner, inputs)
+    if name == "cond" and not varying[0]:
+        return _follow(equation.params["branches"][int(inputs[0])], inputs[1:])
+    if not any(varying):
+        return _evaluate(equation, inputs)
+
+    reads = [_reads(x, inputs[varying.index(True)].reads.shape[-1]) for x in inputs]
+    if name in _ELEMENTWISE:
+        union = np.logical_or.reduce(np.broadcast_arrays(*_live(name, inputs, reads)))
+        return [_Varying(np.broadcast_to(union, (*shapes[0], union.shape[-1])))]
+    if name == "dot_general":
+        masks = [np.ones(x.reads.shape[:-1]) if isinstance(x, _Varying) else x != 0 for x in inputs]
+        left, right = (_carried(equation, masks, {k: reads[k]})[0] for k in (0, 1))
+        return [_Varying(left | right)]
+    if "axes" in equation.params and name.startswith(("reduce_", "arg")):
+        return [_Varying(reads[0].any(axis=tuple(equation.params["axes"])))]
+    moved = range(len(inputs))[_REARRANGING.get(name, slice(0))]
+    if all(k in moved for k in np.flatnonzero(varying)):
+        return list(map(_Varying, _carried(equation, inputs, {k: reads[k] for k in moved})))
+    everything = np.any([x.reshape(-1, x.shape[-1]).any(axis=0) for x in reads], axis=0)
+    return [_Varying(np.broadcast_to(everything, (*shape, len(everything)))) for shape in shapes]
+
+
+def _evaluate(equation: JaxprEqn, inputs: list) -> list:
+    pairs = zip(equation.invars, inputs, strict=True)
+    given = {x: value for x, value in pairs if not isinstance(x, Literal)}
+    alone = jax.make_jaxpr(lambda: ())().jaxpr.replace(
+        constvars=list(given), outvars=equation.outvars, eqns=[equation]
+    )
+    return jaxpr_as_fun(ClosedJaxpr(alone, list(given.values())))()
+
+
+def _live(name: str, inputs: list, reads: list) -> list:
+    """What the operands read, less what a constant beside them switches off."""
+    for k, value in enumerate(inputs):
+        if not isinstance(value, _Varying):
+            constant = np.asarray(value)[..., None]
+            if name == "mul" or (name, k) in (("pow", 1), ("div", 0)):
+                return [reads[1 - k] & (constant != 0)]
+            if (name, k) == ("select_n", 0):
+                return [case & (constant == j) for j, case in enumerate(reads[1:])]
+    return reads
+
+
+def _carried(equation: JaxprEqn, inputs: list, reads: dict[int, np.ndarray]) -> list[np.ndarray]:
+    """Where the operation takes the marks that stand in for some of its operands."""
+    types: Any = [x.aval for x in equation.invars]
+
+    def apply(marks: dict[int, Any]) -> list:
+        operands = [marks.get(k, x).astype(types[k].dtype) for k, x in enumerate(inputs)]
+        return jax.tree.leaves(equation.primitive.bind(*operands, **equation.params))
+
+    return [np.asarray(x) != 0 for x in jax.jit(jax.vmap(apply, -1, -1))(reads)]
