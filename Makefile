@@ -35,6 +35,8 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.lasso
 	$(BIN)/python -m benchmarks.denoising
 	$(BIN)/python -m benchmarks.nuisance
+	$(BIN)/pip install --quiet --no-deps lingam pygam psy semopy  # they pin an old SciPy
+	$(BIN)/python -m benchmarks.processes
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,6 @@
 """Differentiable statistical estimation in JAX."""
 
-from sokolstat import datasets, estimation, nuisance, ou, risk, sde, sparse
+from sokolstat import datasets, estimation, ica, nuisance, ou, risk, sde, sparse
 from sokolstat.core.precision import enable_x64
 from sokolstat.core.status import FitError, Status
 from sokolstat.estimation import (
@@ -24,6 +24,7 @@ __all__ = [
     "divergence",
     "enable_x64",
     "estimation",
+    "ica",
     "kl_divergence",
     "l1_nls",
     "l1_nls_path",

@@ -26,11 +26,6 @@ class Estimator:
     promotes: bool = True  # to float64, rather than following the precision of its input
     step: float = 1  # of finite differences, as a share of the usual; less where it bends sharply
 
-    @property
-    def nests(self):
-        """Whether it has second derivatives under `vmap`, as docs/transformations.md says."""
-        return not self.function.__module__.startswith(("sokolstat.ou", "sokolstat.estimation"))
-
     def __call__(self, data, hyper=0.5, **options):
         return self.call(data, hyper, **options)
 
@@ -227,6 +222,27 @@ def _covariance_through_units(estimator, data, scale):
     return estimator((data + 50) * scale).covariance / np.outer(scale, scale)
 
 
+def _non_gaussian(function, estimate, rescale):
+    def data(seed):
+        noises = np.random.default_rng(seed).uniform(-2, 2, (350, 3))
+        return noises @ np.array([[1, 0.8, 0.3], [0, 1, -0.9], [0, 0, 1]])
+
+    def call(x, hyper, **options):
+        # There is no hyperparameter, so any but the usual one disturbs the data.
+        usual = isinstance(hyper, float) and hyper == 0.5
+        return function(x if usual else x + np.sin(data(0)) * (hyper - 0.5), key=KEY, **options)
+
+    return Estimator(
+        function,
+        data,
+        call,
+        estimate,
+        lambda estimator, x, scale: estimate(estimator((x + 50) * scale)) * rescale(scale),
+        lambda estimator, x, names: estimator(pd.DataFrame(x, columns=names)),
+        resolution=1000,
+    )
+
+
 ESTIMATORS = {
     "ou.path": _network(
         ss.ou.path,
@@ -267,6 +283,10 @@ ESTIMATORS = {
     "threshold_risk": _signal(ss.risk.threshold_risk, _at_level),
     "james_stein": _signal(ss.risk.james_stein, _with_noise),
     "tweedie": _signal(ss.risk.tweedie, _with_noise, lambda found: found.mean, power=1, step=0.3),
+    "ica.fit": _non_gaussian(ss.ica.fit, lambda fit: fit.unmixing + fit.se, lambda scale: scale),
+    "lingam": _non_gaussian(
+        ss.ica.lingam, lambda fit: fit.effects + fit.se, lambda scale: scale / scale[:, None]
+    ),
     "cox_reid": _signal(ss.nuisance.cox_reid, _strata, lambda fit: fit.psi),
     "wide_regression": _linear(
         ss.nuisance.wide_regression, lambda h, unit: {"sigma": h * unit}, weighted=False, rows=21
@@ -288,5 +308,6 @@ OTHERS = {ss.enable_x64, ss.plot, ss.kl_divergence, ss.nearest_model, ss.risk.bo
 OTHERS |= {ss.risk.project_finite, ss.risk.project_lq, ss.risk.project_sparse}
 OTHERS |= {ss.nuisance.information, ss.nuisance.orthogonalize, ss.nuisance.expected_rows}
 OTHERS |= {ss.nuisance.matrix_exp, ss.nuisance.matrix_log, ss.nuisance.matrix_power}
+OTHERS |= {ss.sde.compare_generators, ss.ica.contamination}
 # Searches that cannot be traced, and a thin layer over `mle` that takes columns and not a table.
 OTHERS |= {ss.nuisance.model_set, ss.nuisance.eliminate, ss.nuisance.matched_pairs}

@@ -66,7 +66,7 @@ def spoiled(data):
 def test_every_public_estimator_is_listed():
     public = {
         getattr(module, name)
-        for module in (ss, ss.ou, ss.risk, ss.sparse, ss.nuisance)
+        for module in (ss, ss.ou, ss.risk, ss.sparse, ss.nuisance, ss.sde, ss.ica)
         for name in module.__all__
     }
     listed = {estimator.function for estimator in ESTIMATORS.values()}
@@ -129,20 +129,14 @@ def test_derivatives_match_finite_differences_and_a_masked_failure_adds_zero(est
     def direct(move):
         return scalar(good, move)[0]
 
-    if estimator.nests:
-        batched = jax.jit(lambda masked: derivatives(partial(total, masked=masked)))
-        reverse, forward, second = batched(True)
-        masked, unmasked = reverse[1], batched(False)[0]
-    else:
-        reverse, forward, second = jax.jit(lambda: derivatives(direct))()
-        gradient = jax.jit(jax.grad(lambda hyper, masked: total((0.0, hyper), masked)))
-        masked, unmasked = gradient(0.0, True), gradient(0.0, False)
+    batched = jax.jit(lambda masked: derivatives(partial(total, masked=masked)))
+    reverse, forward, second = batched(True)
     first, step = _differences(direct, 1e-4 * estimator.step), 1e-3 * estimator.step
-    assert_allclose([*reverse, masked], [*first, first[1]], rtol=1e-5)
+    assert_allclose(reverse, first, rtol=1e-5)
     assert_allclose(forward, reverse @ way, rtol=1e-7)
     hessian = _differences(lambda at: _differences(lambda by: direct(at + by), step), step)
     assert_allclose(second, hessian @ way, rtol=1e-3, atol=1e-4)
-    assert np.isnan(unmasked).all()
+    assert np.isnan(batched(False)[0]).all()
 
 
 def test_new_values_neither_recompile_nor_go_stale(estimator):

@@ -49,16 +49,35 @@ def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> 
 
     # Reverse mode needs a static length, so only derivatives pay for the idle turns.
     def bounded(values: dict) -> Any:
-        state, *args = rebuild(values)
+        (state, *args), most = rebuild(values), _most(primals[0])
+
+        def advance(index: Array, state: Any) -> Any:
+            # Under `vmap` a replicate may have finished, and its turn must then leave no trace.
+            active, inputs = index < primals[0], (state, args)
+            moved, args_ = jax.tree.map(partial(_gated, active), inputs)
+            return choose(active, step(index, moved, *args_), state)
 
         def turn(index: Array, state: Any) -> Any:
-            return lax.cond(index < primals[0], lambda: step(index, state, *args), lambda: state)
+            return lax.cond(index < most, advance, lambda _, state: state, index, state)
 
         spoil = jnp.where(primals[0] > limit, jnp.nan, 1)
         state = lax.fori_loop(0, limit, turn, state)
         return jax.tree.map(lambda x: x * spoil if eqx.is_inexact_array(x) else x, state)
 
     return jax.jvp(bounded, (values,), (moving,))
+
+
+def _gated(active: Array, x: Any) -> Any:
+    return jnp.where(active, x, lax.stop_gradient(x)) if eqx.is_inexact_array(x) else x
+
+
+@jax.custom_batching.custom_vmap
+def _most(count: Array) -> Array:
+    """The largest count in any batch. JAX cannot transpose a `cond` that is batched later."""
+    return count
+
+
+_most.def_vmap(lambda size, batched, counts: (_most(counts.max()), False))
 
 
 def moving_parts(tree: Any, tangents: Any) -> tuple[dict, dict, Callable[[dict], Any]]:

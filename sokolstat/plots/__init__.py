@@ -4,10 +4,11 @@ from functools import partial
 from typing import Any
 
 from sokolstat.estimation import CurveFit, Estimate, GroupedFit
+from sokolstat.ica import CausalOrder, Components, Contamination
 from sokolstat.nuisance import Adjusted, ModelSet, PairFit, SparseCovariance, WideFit
 from sokolstat.ou import Network, Path
 from sokolstat.risk import Posterior, Risk, RiskPath, Simulated, Tuned
-from sokolstat.sde import Forecast
+from sokolstat.sde import Effect, Forecast, Graph, Paths, TotalEffects
 from sokolstat.sparse import L1Fit, LinearFit, LinearPath
 
 __all__ = ["plot"]
@@ -17,7 +18,7 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
     """Draw a result, and return the matplotlib figure.
 
     Args:
-        result: a network, a fit, a path, a risk estimate or a forecast.
+        result: any result, such as a network, a fit, a path, an effect or a graph.
         kind: for a network, "network" (the default), "drift" for a heat map, or "path". For a
             curve, "fit" (the default), "residuals", "normal" or "profile". For other estimates,
             "estimates" (the default) or "profile". For a linear path, "path" (the default), or its
@@ -26,7 +27,7 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
     """
     import matplotlib as mpl
 
-    from sokolstat.plots import curves, fits, networks, nuisance, risk
+    from sokolstat.plots import curves, fits, networks, nuisance, risk, sources
 
     painters: dict[type, dict[str, Any]] = {
         Network: {
@@ -36,6 +37,13 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
         },
         Path: {"path": curves.path},
         Forecast: {"forecast": curves.forecast},
+        Paths: {"paths": curves.paths},
+        Effect: {"effect": curves.effect},
+        TotalEffects: {"effects": networks.total_effects},
+        Graph: {"graph": networks.plain_graph},
+        CausalOrder: {"graph": networks.causal_order},
+        Components: {"sources": sources.components},
+        Contamination: {"error": sources.contamination},
         CurveFit: {
             "fit": fits.curve,
             "residuals": fits.residuals,

@@ -1,4 +1,4 @@
-"""Paths and forecasts."""
+"""Penalty paths, and curves over time."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from sokolstat.core.report import labels
 from sokolstat.ou import Path
 from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, name_lines, panels
-from sokolstat.sde import Forecast
+from sokolstat.sde import Effect, Forecast, Paths
 from sokolstat.sparse import L1Fit
 
 MOST_CURVES = 300
@@ -61,17 +61,49 @@ def _path(path: Path | L1Fit, entries: np.ndarray, what: str, canvas: Canvas) ->
     return figure
 
 
-def forecast(forecast: Forecast, canvas: Canvas) -> Any:
-    """One panel for each variable."""
-    names = labels(forecast.names)
+def bands(canvas: Canvas, names: Any, times: Any, *curves: Any) -> tuple[Any, list]:
+    """A panel for each column of a curve, which its lower and upper limits follow."""
     figure, all_axes = panels(canvas, len(names), 3.4, 2)
-    order = np.argsort(np.asarray(forecast.times))
-    fields = forecast.times, forecast.mean, forecast.lower, forecast.upper
-    times, mean, lower, upper = (np.asarray(field)[order] for field in fields)
-    for j, (axes, name) in enumerate(zip(all_axes, names, strict=True)):
+    order = np.argsort(np.asarray(times))
+    times, middle, lower, upper = (np.asarray(field)[order] for field in (times, *curves))
+    for j, (axes, name) in enumerate(zip(all_axes, labels(names), strict=True)):
         axes.fill_between(times, lower[:, j], upper[:, j], color=NEGATIVE, alpha=0.2, lw=0)
-        axes.plot(times, mean[:, j], color=NEGATIVE, marker="o" if len(times) == 1 else None)
+        axes.plot(times, middle[:, j], color=NEGATIVE, marker="o" if len(times) == 1 else None)
         axes.set_title(name, size=10, **PLAIN)
+    return figure, all_axes
+
+
+def forecast(forecast: Forecast, canvas: Canvas) -> Any:
+    curves = forecast.mean, forecast.lower, forecast.upper
+    figure = bands(canvas, forecast.names, forecast.times, *curves)[0]
     figure.supxlabel("time ahead")
     figure.suptitle(f"Forecast with {100 * forecast.level:.4g}% bands")
+    return figure
+
+
+def effect(effect: Effect, canvas: Canvas) -> Any:
+    """The effect over time, and as a dashed line in the long run."""
+    curves = np.array([effect.estimate, effect.lower, effect.upper])
+    finite = np.isfinite(times := np.asarray(effect.times))
+    figure, all_axes = bands(canvas, effect.names, times[finite], *curves[:, finite])
+    for j, axes in enumerate(all_axes):
+        axes.axhline(0, color="grey", lw=0.6)
+        for estimate, lower, upper in curves[:, ~finite, j].T:
+            axes.axhspan(lower, upper, color=POSITIVE, alpha=0.12, lw=0)
+            axes.axhline(estimate, color=POSITIVE, ls="--")
+    figure.supxlabel("time" + "; the dashed line is the long run" * (not finite.all()))
+    figure.suptitle(f"Effect of holding {', '.join(labels(effect.causes))}", **PLAIN)
+    return figure
+
+
+def paths(paths: Paths, canvas: Canvas) -> Any:
+    """A few paths, over the median and the middle 90% of all if there are many."""
+    values = np.asarray(paths.values).reshape(-1, *paths.values.shape[-2:])
+    quantiles = np.quantile(values, [0.5, 0.05, 0.95], axis=0)
+    many = len(values) >= 20
+    figure, all_axes = bands(canvas, paths.names, paths.times, *quantiles * (1 if many else np.nan))
+    for j, axes in enumerate(all_axes):
+        axes.plot(paths.times, values[: 5 if many else None, :, j].T, color=INK, lw=0.6, alpha=0.7)
+    figure.supxlabel("time")
+    figure.suptitle(f"5 of {len(values)} paths, the median and the middle 90%" if many else "Paths")
     return figure

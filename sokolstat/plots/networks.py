@@ -1,4 +1,4 @@
-"""A network as a graph and as a heat map."""
+"""Networks and other graphs, as arrows and as heat maps."""
 
 from typing import Any
 
@@ -6,9 +6,12 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch
 
+from sokolstat.core.graphs import Graph
 from sokolstat.core.report import labels
+from sokolstat.ica import CausalOrder
 from sokolstat.ou import Network
 from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas
+from sokolstat.sde import TotalEffects
 
 MOST_LABELS = 120
 
@@ -20,10 +23,44 @@ def _standardised(net: Network) -> np.ndarray:
 
 
 def graph(net: Network, canvas: Canvas) -> Any:
-    """The variables on a circle, with an arrow from each driver to its target."""
-    effects, names = _standardised(net), labels(net.names)
-    np.fill_diagonal(effects, 0)
-    p = len(names)
+    return _circle(_standardised(net), labels(net.names), "Which drives which", canvas)
+
+
+def causal_order(found: CausalOrder, canvas: Canvas) -> Any:
+    """Arrows by their t ratios. An edge whose direction is not determined is dashed."""
+    effects, se = np.asarray(found.effects), np.asarray(found.se)
+    title = "Which drives which" if found.identified.all() else "The order is not determined"
+    return _circle(effects / np.where(se > 0, se, 1), labels(found.names), title, canvas)
+
+
+def plain_graph(graph: Graph, canvas: Canvas) -> Any:
+    if not all(isinstance(node, tuple) and len(node) == 2 for node in graph.names):
+        return _circle(graph.matrix, labels(graph.names), graph.title, canvas)
+    rows = list(dict.fromkeys(name for name, _ in graph.names))
+    places = np.array([(k, rows.index(name)) for name, k in graph.names])
+    if (steps := places[:, 0].max()) > MOST_LABELS:
+        raise ValueError(f"At most {MOST_LABELS} steps fit in a picture; use fewer times.")
+    figure = canvas(min(2 + steps, 14), min(1.5 + len(rows) / 2, 12))
+    axes = figure.subplots()
+    axes.scatter(*places.T, color=INK, zorder=3)
+    for source, target in zip(places[graph.sources], places[graph.targets], strict=True):
+        _arrow(axes, source, target, 3, color=INK, linewidth=0.8)
+    axes.set_yticks(range(len(rows)), labels(rows), **PLAIN)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set(xlabel="step", ylim=(len(rows) - 0.5, -0.5), title=graph.title)
+    return figure
+
+
+def _arrow(axes: Any, source: Any, target: Any, radius: float, **style: Any) -> None:
+    gaps = {"shrinkA": radius + 2, "shrinkB": radius + 2, "mutation_scale": 6 + 1.5 * radius}
+    style = {"arrowstyle": "-|>", "alpha": 0.85, **gaps, **style}
+    axes.add_patch(FancyArrowPatch(tuple(source), tuple(target), **style))
+
+
+def _circle(effects: np.ndarray, names: np.ndarray, title: str, canvas: Canvas) -> Any:
+    """The variables on a circle, with an arrow from each driver to its target; no self-loops."""
+    p, signed = len(names), effects.dtype != bool
+    effects = np.where(np.eye(p), 0, effects)
     side = min(5 + p / 15, 12)
     figure = canvas(side, side)
     axes = figure.subplots()
@@ -41,40 +78,44 @@ def graph(net: Network, canvas: Canvas) -> Any:
         offset = {"xytext": (radius + 6) * place, "textcoords": "offset points"}
         axes.annotate(name, place, va="center", rotation_mode="anchor", **offset, **style, **PLAIN)
     for target, source in np.argwhere(effects):
-        effect = effects[target, source]
-        arrow = FancyArrowPatch(
-            tuple(places[source]),
-            tuple(places[target]),
-            arrowstyle="-|>",
-            connectionstyle="arc3,rad=0.12",
-            mutation_scale=6 + 1.5 * radius,
-            shrinkA=radius + 2,
-            shrinkB=radius + 2,
-            linewidth=0.6 + 2.4 * abs(effect) / np.abs(effects).max(),
-            color=POSITIVE if effect > 0 else NEGATIVE,
-            alpha=0.85,
-        )
-        axes.add_patch(arrow)
+        ends, effect = (places[source], places[target], radius), effects[target, source]
+        if not np.isnan(effect):
+            color = (POSITIVE if effect > 0 else NEGATIVE) if signed else INK
+            width = 0.6 + (2.4 if signed else 0.6) * abs(effect) / np.nanmax(np.abs(effects))
+            _arrow(axes, *ends, connectionstyle="arc3,rad=0.12", linewidth=width, color=color)
+        elif source < target:
+            _arrow(axes, *ends, arrowstyle="-", linestyle="--", color="grey")
     keys = [Line2D([], [], color=POSITIVE), Line2D([], [], color=NEGATIVE)]
-    axes.legend(keys, ["raises", "lowers"], loc="lower center", ncols=2, frameon=False)
-    axes.set(xlim=(-1.3, 1.3), ylim=(-1.45, 1.3), aspect="equal", title="Which drives which")
+    if signed:
+        axes.legend(keys, ["raises", "lowers"], loc="lower center", ncols=2, frameon=False)
+    axes.set(xlim=(-1.3, 1.3), ylim=(-1.45, 1.3), aspect="equal", title=title)
     axes.set_axis_off()
     return figure
 
 
 def heat_map(net: Network, canvas: Canvas) -> Any:
     """The standardised drift. The own rates, usually far larger, do not set the colour scale."""
-    effects, names = _standardised(net), labels(net.names)
-    p = len(names)
+    names = labels(net.names)
+    return _heat(_standardised(net), names, names, "Drift", "standardised drift", canvas)
+
+
+def total_effects(total: TotalEffects, canvas: Canvas) -> Any:
+    """Grey marks an effect without a limit."""
+    axes = np.asarray(total.estimate), labels(total.names), labels(total.causes)
+    return _heat(*axes, "Long-run total effects", "change for each unit of the driver", canvas)
+
+
+def _heat(effects: Any, names: Any, drivers: Any, title: str, label: str, canvas: Canvas) -> Any:
+    p, sizes = len(names), np.nan_to_num(np.abs(effects))
     side = min(4.5 + p / 12, 12)
     figure = canvas(side + 1, side)
     axes = figure.subplots()
-    limit = np.abs(effects[~np.eye(p, dtype=bool)]).max(initial=0) or np.abs(effects).max() or 1
+    limit = sizes[names[:, None] != drivers].max(initial=0) or sizes.max() or 1
     image = axes.imshow(effects, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    figure.colorbar(image, ax=axes, extend="both", shrink=0.8, label="standardised drift")
+    figure.colorbar(image, ax=axes, extend="both", shrink=0.8, label=label)
     if p <= MOST_LABELS:
         size = 10 if p <= 20 else 6
-        axes.set_xticks(range(p), names, rotation=90, size=size, **PLAIN)
+        axes.set_xticks(range(len(drivers)), drivers, rotation=90, size=size, **PLAIN)
         axes.set_yticks(range(p), names, size=size, **PLAIN)
-    axes.set(xlabel="driver", ylabel="target", title="Drift")
+    axes.set(xlabel="driver", ylabel="target", title=title, facecolor="grey")
     return figure

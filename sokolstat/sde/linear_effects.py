@@ -101,7 +101,7 @@ def contrast(inputs: tuple[Linear, Any, Array, Array, Array, Uncertainty | None]
 def total_effects(
     drift: Array, held: Array, causes: Array, uncertainty: Uncertainty | None
 ) -> tuple[Array, Array, Array]:
-    """`-B_ff^-1 B_fj` for each cause j with the others f free, its errors, and whether it exists."""
+    """`-B_ff^-1 B_fj` for each cause j and the others f, its errors, and whether it exists."""
     scale, p = balance(drift), len(drift)
     scaled = drift * scale / scale[:, None]
 

@@ -41,10 +41,10 @@ class SDE(Variables):
         names: of the variables, or their number.
 
     >>> import jax
-    >>> model = ss.sde.SDE(
-    ...     lambda x: {"a": -x["a"], "b": 2 * x["a"] - x["b"]}, ss.sde.Diagonal(0.1), names=["a", "b"]
-    ... )
-    >>> paths = model.do({"a": 3.0}).simulate([0, 9], 0, step=0.01, paths=500, key=jax.random.key(0))
+    >>> def drift(x):
+    ...     return {"a": -x["a"], "b": 2 * x["a"] - x["b"]}
+    >>> held = ss.sde.SDE(drift, ss.sde.Diagonal(0.1), names=["a", "b"]).do({"a": 3.0})
+    >>> paths = held.simulate([0, 9], 0, step=0.01, paths=500, key=jax.random.key(0))
     >>> print(f"{paths['b'][:, -1].mean():.1f}")
     6.0
     """
@@ -155,8 +155,8 @@ class SDE(Variables):
         """
         if outcome is None and any(isinstance(process, Stable) for _, process in self.jumps):
             raise ValueError(
-                "Stable noise has no variance, so a mean may have no standard error. Give a bounded "
-                "outcome=, such as lambda x: x > 1."
+                "Stable noise has no variance, so a mean may have no standard error. Give a "
+                "bounded outcome=, such as lambda x: x > 1."
             )
         xp, dtype = jnp if is_traced(times) else np, self.levels.dtype
         times, spans = read_times(xp.append(0.0, xp.asarray(times)))

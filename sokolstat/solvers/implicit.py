@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sokolstat.core.linalg import conjugate_gradient, hessian_columns, masked_inverse
+from sokolstat.core.loops import choose
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -24,7 +25,13 @@ def stationary(
     The other entries of `x` stay where they are. Given a `diagonal` that approximates its own, the
     Hessian is never formed. Without one it is, and need not be symmetric.
     """
-    return x
+    return _batched_with(args, x)
+
+
+def _batched_with(inputs: Any, value: Any) -> Any:
+    """`value`, which `vmap` batches with the inputs, as it does the derivative that they give it."""
+    flags = [(x != x).ravel()[:1].any() for x in jax.tree.leaves(inputs) if isinstance(x, Array)]
+    return choose(jnp.array(flags).any(), value, value)
 
 
 @stationary.defjvp
@@ -49,7 +56,7 @@ def _stationary_jvp(gradient: Callable, primals: tuple, tangents: tuple) -> tupl
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def shortcut(function: Callable[..., Any], known: Any, *args: Any) -> Any:
     """`function(*args)`, whose value is `known`, so that only its derivatives need computing."""
-    return known
+    return _batched_with(args, known)
 
 
 @shortcut.defjvp
