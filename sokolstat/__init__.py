@@ -1,6 +1,6 @@
 """Differentiable statistical estimation in JAX."""
 
-from sokolstat import datasets, estimation, ica, nuisance, ou, risk, sde, sparse
+from sokolstat import counting, datasets, estimation, ica, nuisance, ou, risk, sde, sparse
 from sokolstat.core.precision import enable_x64
 from sokolstat.core.status import FitError, Status
 from sokolstat.estimation import (
@@ -19,6 +19,7 @@ from sokolstat.sparse import l1_nls, l1_nls_path, lasso, lasso_path, ols, ridge,
 __all__ = [
     "FitError",
     "Status",
+    "counting",
     "curves",
     "datasets",
     "divergence",

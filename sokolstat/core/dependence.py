@@ -4,6 +4,7 @@ Unlike a derivative at a few points, this sees thresholds and branches that are 
 operation that it does not know ties every output to every input, so no dependence is missed.
 """
 
+import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ _ELEMENTWISE = frozenset(
     rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 # These move or add up entries. The slice picks the operands that are not positions.
-_REARRANGING = dict.fromkeys(
+REARRANGING = dict.fromkeys(
     """broadcast_in_dim concatenate cumsum pad reshape rev slice split squeeze stack tile transpose
     unstack""".split(),  # noqa: SIM905
     slice(None),
@@ -34,6 +35,11 @@ _REARRANGING = dict.fromkeys(
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 
 
+class Abstract(abc.ABC):  # noqa: B024
+    """What is known of an array that depends on the inputs."""
+
+
+@Abstract.register
 class _Varying(NamedTuple):
     reads: np.ndarray  # for each entry, a last axis that marks the inputs
 
@@ -41,29 +47,42 @@ class _Varying(NamedTuple):
 def dependence(function: Callable, *args: Any) -> list[np.ndarray]:
     """For each array returned, a last axis that marks the entries of `args` that it may read."""
     closed, leaves = jax.make_jaxpr(function)(*args), jax.tree.leaves(args)
-    if is_traced(closed.consts):
-        raise ValueError("A graph cannot be read under a JAX transformation.")
     sizes = [leaf.size for leaf in leaves]
     parts = np.split(np.eye(sum(sizes), dtype=bool), np.cumsum(sizes)[:-1])
     inputs = [
         _Varying(x.reshape(*leaf.shape, sum(sizes))) for x, leaf in zip(parts, leaves, strict=True)
     ]
-    return [_reads(x, sum(sizes)) for x in _follow(closed, inputs)]
+    return [_reads(x, sum(sizes)) for x in interpret(closed, inputs, _through)]
 
 
 def _reads(value: Any, size: int) -> np.ndarray:
     return value.reads if isinstance(value, _Varying) else np.zeros((*np.shape(value), size), bool)
 
 
-def _follow(program: Any, inputs: list) -> list:
-    jaxpr, inputs = getattr(program, "jaxpr", program), [*getattr(program, "consts", ()), *inputs]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+def interpret(program: Any, inputs: list, through: Callable[[JaxprEqn, list], list]) -> list:
+    """Run a program on constants and `Abstract` values, with `through` for any of the latter."""
+    jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    if is_traced(consts):
+        raise ValueError("A function's code cannot be read under a JAX transformation.")
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
     def read(x: Any) -> Any:
         return np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else known[x]
 
     for equation in jaxpr.eqns:
-        outputs = _through(equation, list(map(read, equation.invars)))
+        name, params, args = (
+            equation.primitive.name,
+            equation.params,
+            list(map(read, equation.invars)),
+        )
+        if name in _CALLS:
+            outputs = interpret(params.get("jaxpr") or params["call_jaxpr"], args, through)
+        elif name == "cond" and not isinstance(args[0], Abstract):
+            outputs = interpret(params["branches"][int(args[0])], args[1:], through)
+        else:
+            outputs = (through if any(isinstance(x, Abstract) for x in args) else _evaluate)(
+                equation, args
+            )
         known.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
 
@@ -71,14 +90,6 @@ def _follow(program: Any, inputs: list) -> list:
 def _through(equation: JaxprEqn, inputs: list) -> list:
     name, shapes = equation.primitive.name, [x.aval.shape for x in equation.outvars]  # pyright: ignore
     varying = [isinstance(x, _Varying) for x in inputs]
-    if name in _CALLS:
-        inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-        return _follow(inner, inputs)
-    if name == "cond" and not varying[0]:
-        return _follow(equation.params["branches"][int(inputs[0])], inputs[1:])
-    if not any(varying):
-        return _evaluate(equation, inputs)
-
     reads = [_reads(x, inputs[varying.index(True)].reads.shape[-1]) for x in inputs]
     if name in _ELEMENTWISE:
         union = np.logical_or.reduce(np.broadcast_arrays(*_live(name, inputs, reads)))
@@ -89,7 +100,7 @@ def _through(equation: JaxprEqn, inputs: list) -> list:
         return [_Varying(left | right)]
     if "axes" in equation.params and name.startswith(("reduce_", "arg")):
         return [_Varying(reads[0].any(axis=tuple(equation.params["axes"])))]
-    moved = range(len(inputs))[_REARRANGING.get(name, slice(0))]
+    moved = range(len(inputs))[REARRANGING.get(name, slice(0))]
     if all(k in moved for k in np.flatnonzero(varying)):
         return list(map(_Varying, _carried(equation, inputs, {k: reads[k] for k in moved})))
     everything = np.any([x.reshape(-1, x.shape[-1]).any(axis=0) for x in reads], axis=0)

@@ -1,5 +1,6 @@
 """Loops whose length depends on values, and loops that show their progress."""
 
+import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -160,6 +161,20 @@ def watched() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
+def progress(items: Any, label: str) -> Any:
+    """The items, with a progress bar for someone who is watching."""
+    if not watched():
+        return items
+    from tqdm.auto import tqdm
+
+    return tqdm(items, desc=label, delay=2, leave=False)
+
+
+def roomy(size: int, per_octave: int = 4) -> int:
+    """One of a few sizes that holds `size`, so that padded arrays share compiled code."""
+    return max(math.ceil(2 ** (math.ceil(per_octave * math.log2(max(size, 1))) / per_octave)), 16)
+
+
 def scan(step: Callable, args: Any, state: Any, items: Any, *, label: str) -> Any:
     """Stack the outputs of `state, output = step(args, state, item)`, for a jitted `step`.
 
@@ -168,10 +183,8 @@ def scan(step: Callable, args: Any, state: Any, items: Any, *, label: str) -> An
     if not watched() or is_traced(args, state, items):
         return _scan(step, args, state, items)
 
-    from tqdm.auto import trange
-
     items, outputs = jax.device_get(items), []
-    for index in trange(len(jax.tree.leaves(items)[0]), desc=label, delay=2, leave=False):
+    for index in progress(range(len(jax.tree.leaves(items)[0])), label):
         state, output = step(args, state, jax.tree.map(lambda leaf, i=index: leaf[i], items))
         outputs.append(jax.block_until_ready(output))
     return _stack(outputs)

@@ -18,18 +18,18 @@ from sokolstat.core.precision import as_float
 class Layout:
     """The structure and shapes of the parameters. Equal layouts are one object."""
 
-    def __init__(self, structure: Any, shapes: tuple, keys: tuple | None) -> None:
-        self.structure, self.shapes, self.keys = structure, shapes, keys
+    def __init__(self, structure: Any, shapes: tuple, keys: tuple | None, labels: tuple) -> None:
+        self.structure, self.shapes, self.keys, self.labels = structure, shapes, keys, labels
         self.ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
         self.size: int = self.ends[-1]
 
     def __reduce__(self) -> tuple:
-        return _layout, (self.structure, self.shapes, self.keys)
+        return _layout, (self.structure, self.shapes, self.keys, self.labels)
 
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
         paths = jax.tree.leaves_with_path(self.structure.unflatten(range(len(self.shapes))))
-        return tuple(
+        return self.labels or tuple(
             path_name(path, "params") + (str(list(index)) if index else "")
             for (path, _), shape in zip(paths, self.shapes, strict=True)
             for index in np.ndindex(shape)
@@ -120,8 +120,13 @@ def ravel(leaves: list) -> Any:
 
 
 @functools.cache
-def _layout(structure: Any, shapes: tuple, keys: tuple | None) -> Layout:
-    return Layout(structure, shapes, keys)
+def _layout(structure: Any, shapes: tuple, keys: tuple | None, labels: tuple) -> Layout:
+    return Layout(structure, shapes, keys, labels)
+
+
+def relabelled(layout: Layout, labels: tuple[str, ...]) -> Layout:
+    """The same layout with these names for its entries."""
+    return _layout(layout.structure, layout.shapes, layout.keys, labels)
 
 
 def flatten(tree: Any, name: str, dtype: DTypeLike) -> tuple[Any, Layout]:
@@ -129,10 +134,10 @@ def flatten(tree: Any, name: str, dtype: DTypeLike) -> tuple[Any, Layout]:
     tree = tree.to_dict() if hasattr(tree, "to_dict") else tree
     (leaves, structure), keys = jax.tree.flatten(tree), tuple(tree) if type(tree) is dict else None
     if type(tree) is np.ndarray and tree.size and tree.dtype == dtype:  # the usual cases, quickly
-        return tree.flatten(), _layout(structure, (tree.shape,), None)
+        return tree.flatten(), _layout(structure, (tree.shape,), None, ())
     if leaves and all(type(leaf) in (float, int) for leaf in leaves):
-        return np.array(leaves, dtype), _layout(structure, ((),) * len(leaves), keys)
+        return np.array(leaves, dtype), _layout(structure, ((),) * len(leaves), keys, ())
     leaves = [as_float(leaf, name, dtype) for leaf in leaves]
     if not any(leaf.size for leaf in leaves):
         raise ValueError(f"{name} must hold at least one number, got {tree!r}.")
-    return ravel(leaves), _layout(structure, tuple(leaf.shape for leaf in leaves), keys)
+    return ravel(leaves), _layout(structure, tuple(leaf.shape for leaf in leaves), keys, ())

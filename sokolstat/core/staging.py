@@ -115,15 +115,23 @@ class Staged:
     def restaged(self, *args: Any) -> "Staged":
         """The same function, with the constants that it had, for arguments of other shapes."""
         origin, now = self.origin, self._constants_now()
-        whole = (
-            origin.function if self.arrays is None else eqx.combine(self.arrays, origin.function)
-        )
-        staged = stage(whole, origin.adapter, *args)
+        staged = stage(self._whole(), origin.adapter, *args)
         if list(map(np.shape, staged.constants)) == list(map(np.shape, now)):
             staged.constants = list(map(_carried, self.constants, now, staged.constants))
         elif is_traced(self.constants) or not all(map(np.array_equal, now, self.constants)):
             raise ValueError(_CHANGED)
         return staged
+
+    def current(self) -> Any:
+        """The user's function, provided that it still computes what was staged."""
+        now = self._constants_now()
+        if not is_traced(now, self.constants) and not all(map(_same, now, self.constants)):
+            raise ValueError(_CHANGED)
+        return self._whole()
+
+    def _whole(self) -> Any:
+        function = self.origin.function
+        return function if self.arrays is None else eqx.combine(self.arrays, function)
 
     def _constants_now(self) -> list:
         origin = self.origin
@@ -140,6 +148,9 @@ _CHANGED = (
     "The model has changed since the fit, or closes over a value of a finished JAX "
     "transformation. Fit it again, or keep what it reads in an equinox.Module."
 )
+
+
+_same = functools.partial(np.array_equal, equal_nan=True)
 
 
 def _carried(then: Any, now: Any, reshaped: Any) -> Any:

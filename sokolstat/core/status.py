@@ -42,6 +42,9 @@ class Status(enum.IntEnum):
     TOO_MANY_TIES = 20
     EXPLODED = 21
     UNSTABLE = 22
+    BAD_INTENSITY = 23
+    BAD_BOUND = 24
+    TOO_MANY_EVENTS = 25
 
     @property
     def cause(self) -> str:
@@ -88,6 +91,11 @@ _CAUSES = {
     "it, or a step left a function's domain: write sqrt(maximum(x, 0)) for sqrt(x).",
     Status.UNSTABLE: "The system is unstable with these variables held or left free, so it has no "
     "long-run mean. Ask for finite times.",
+    Status.BAD_INTENSITY: "An intensity is negative or not a number.",
+    Status.BAD_BOUND: "The total intensity exceeds its bound, or the bound's horizon is not "
+    "positive, or the bound is so loose that ten million candidates in a row were rejected.",
+    Status.TOO_MANY_EVENTS: "There are more events than there is room for, so the process may "
+    "explode. If it does not, raise capacity= or shorten the window.",
     Status.TOO_MANY_COLUMNS: "More columns enter the fit than there is room for. Raise capacity=, "
     "or use larger penalties.",
 }

@@ -15,6 +15,7 @@ from sokolstat.core.options import count, require_choice
 from sokolstat.core.staging import stage
 from sokolstat.estimation import data
 from sokolstat.estimation.columns import Text
+from sokolstat.estimation.coupled import Coupled
 from sokolstat.estimation.covariance import KINDS, Form, Recipe
 from sokolstat.estimation.fitting import Task
 
@@ -27,6 +28,8 @@ def build(problem: Any, kept: Any, kind: str | None, cluster: Any, lag: Any, bre
         raise ValueError('"OPG" estimates a likelihood\'s information, so it needs mle.')
     if kind == "classical" and problem.kind in ("m_estimate", "z_estimate"):
         raise ValueError(f"{problem.kind} has only sandwiches; use mle for a likelihood.")
+    if isinstance(problem, Coupled) and (kind in ("HC2", "HC3") or callable(bread)):
+        raise ValueError('Rows of events have no leverage or information of their own. Use "HC0".')
     if cluster is not None and kind not in ("HC0", "HC1"):
         raise ValueError(f'Clusters go with "HC0" or "HC1", not with {kind!r}.')
     if lag is not None and kind != "HAC":

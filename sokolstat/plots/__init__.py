@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from sokolstat import counting
 from sokolstat.estimation import CurveFit, Estimate, GroupedFit
 from sokolstat.ica import CausalOrder, Components, Contamination
 from sokolstat.nuisance import Adjusted, ModelSet, PairFit, SparseCovariance, WideFit
@@ -22,13 +23,20 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
         kind: for a network, "network" (the default), "drift" for a heat map, or "path". For a
             curve, "fit" (the default), "residuals", "normal" or "profile". For other estimates,
             "estimates" (the default) or "profile". For a linear path, "path" (the default), or its
-            "coefficients" or "risk" alone.
+            "coefficients" or "risk" alone. For a counting process, "intensity" (the default)
+            or "rescaling". For a treatment, "effect" (the default) or "weights".
         figure: a matplotlib figure or subfigure to draw on, instead of a new one.
     """
     import matplotlib as mpl
 
-    from sokolstat.plots import curves, fits, networks, nuisance, risk, sources
+    from sokolstat.plots import curves, events, fits, networks, nuisance, risk, sources
 
+    estimate = {"estimates": fits.estimates, "profile": fits.profiles}
+    process = {
+        "intensity": events.intensity,
+        "rescaling": lambda fit, new: events.rescaling(fit.check(), new),
+        **estimate,
+    }
     painters: dict[type, dict[str, Any]] = {
         Network: {
             "network": networks.graph,
@@ -50,7 +58,16 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
             "normal": fits.normal,
             "profile": fits.profiles,
         },
-        Estimate: {"estimates": fits.estimates, "profile": fits.profiles},
+        Estimate: estimate,
+        counting.CoxFit: estimate,
+        counting.ProcessFit: process,
+        counting.HawkesFit: process,
+        counting.Events: {"counts": events.counts},
+        counting.Rescaling: {"rescaling": events.rescaling},
+        counting.Curves: {"curves": events.curves},
+        counting.Weights: {"weights": events.weights},
+        counting.TreatmentEffect: {"effect": events.treatment, "weights": events.trial_weights},
+        counting.LocalIndependence: {"graph": networks.plain_graph},
         GroupedFit: {"groups": fits.groups},
         L1Fit: {"path": curves.l1_path},
         LinearPath: {

@@ -29,7 +29,7 @@ def stationary(
 
 
 def _batched_with(inputs: Any, value: Any) -> Any:
-    """`value`, which `vmap` batches with the inputs, as it does the derivative that they give it."""
+    """`value`, which `vmap` batches with the inputs, as it does its derivative in them."""
     flags = [(x != x).ravel()[:1].any() for x in jax.tree.leaves(inputs) if isinstance(x, Array)]
     return choose(jnp.array(flags).any(), value, value)
 

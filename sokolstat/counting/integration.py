@@ -1,0 +1,76 @@
+"""Integrals of intensities between events, by adaptive quadrature."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sokolstat.core.loops import mapped
+
+BATCH = 256  # panels judged at a time
+
+
+def _clenshaw_curtis(order: int) -> np.ndarray:
+    nodes, degrees = -np.cos(np.pi * np.arange(order + 1) / order), np.arange(0, order + 1, 2)
+    moments = np.zeros(order + 1)
+    moments[degrees] = 1 / (1 - degrees**2)
+    return np.linalg.solve(np.polynomial.chebyshev.chebvander(nodes, order).T, moments)
+
+
+# Nodes at the ends see the brief surge after an event, which Gauss's would step over.
+_NODES = (1 - np.cos(np.pi * np.arange(17) / 16)) / 2
+_WEIGHTS = _clenshaw_curtis(16)
+_ERROR = _WEIGHTS - np.insert(_clenshaw_curtis(8), np.arange(1, 9), 0)
+
+
+class _Panels(NamedTuple):
+    owner: Array
+    left: Array
+    width: Array  # zero once a panel has been split
+
+
+def integrate(
+    function: Callable[[Array, Array], Array], since: Array, until: Array, capacity: int
+) -> Array:
+    """The integrals of the vector `function(k, t)` over each interval k, to about nine digits.
+
+    They are NaN if that takes more than `capacity` panels. The panels are not differentiated.
+    """
+    count, dtype, eps = len(since), since.dtype, jnp.finfo(since.dtype).eps
+    nodes = _NODES.clip(4 * eps, 1 - 4 * eps).astype(dtype)  # an intensity may be infinite at zero
+
+    def rule(panel: _Panels) -> tuple[Array, Array]:
+        span = until[panel.owner] - since[panel.owner]
+        times = since[panel.owner] + span * (panel.left + panel.width * nodes)
+        values = jax.vmap(function, (None, 0))(panel.owner, times) * span * panel.width
+        return _WEIGHTS.astype(dtype) @ values, _ERROR.astype(dtype) @ values
+
+    def refine(state: tuple[_Panels, Array, Array]) -> tuple[_Panels, Array, Array]:
+        panels, judged, used = state
+        index = judged + jnp.arange(BATCH)
+        batch = _Panels(*(x[jnp.minimum(index, used - 1)] for x in panels))
+        value, error = lax.stop_gradient(jax.vmap(rule)(batch))
+        split = (jnp.abs(error) > eps**0.45 * (0.01 + jnp.abs(value))).any(axis=1) & (index < used)
+        split &= batch.width > 4 * eps * batch.left
+        places = jnp.where(split, used + 2 * jnp.cumsum(split) - 2, capacity)
+        panels = panels._replace(width=panels.width.at[jnp.where(split, index, capacity)].set(0))
+        for half in (0, 1):
+            child = batch.owner, batch.left + half * batch.width / 2, batch.width / 2
+            panels = _Panels(
+                *(x.at[places + half].set(y) for x, y in zip(panels, child, strict=True))
+            )
+        return panels, jnp.minimum(judged + BATCH, used), used + 2 * split.sum()
+
+    slots = jnp.arange(capacity)
+    whole = _Panels(
+        slots * (slots < count), jnp.zeros(capacity, dtype), (slots < count).astype(dtype)
+    )
+    start = whole, jnp.array(0), jnp.array(count)
+    panels, _, used = lax.while_loop(lambda s: (s[1] < s[2]) & (s[2] <= capacity), refine, start)
+    # An unused panel stands in the middle of its interval, where the function is finite.
+    panels = panels._replace(left=jnp.where(panels.width > 0, panels.left, 0.5))
+    values = mapped(jax.checkpoint(lambda panel: rule(panel)[0]), panels, 8 * BATCH)
+    return jax.ops.segment_sum(values, panels.owner, count) + jnp.where(used > capacity, jnp.nan, 0)

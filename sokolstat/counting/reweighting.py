@@ -1,0 +1,192 @@
+"""Stabilised weights that take a cohort to a randomised trial, and the curves under them."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sokolstat.core.linalg import root_of
+from sokolstat.core.status import Status, first_failure
+from sokolstat.counting.additive import Design, inverse_grams, regress
+from sokolstat.counting.intervals import Histories, RiskSets, running
+from sokolstat.counting.proportional import PartialLikelihood
+from sokolstat.solvers.damped import Box, Limits, minimise
+from sokolstat.solvers.objectives import Losses
+
+PRIOR = 2.5  # the spread, for each standard deviation, of log odds of treatment at entry
+
+
+class Cause(NamedTuple):
+    """Treatment or censoring, as data."""
+
+    sets: RiskSets
+    exposed: Array  # the rows in which it can occur
+    used: Array  # the covariates that it may depend on
+
+
+class Intensity(NamedTuple):
+    """A fitted cumulative intensity less the marginal one: `loadings[row] @ curves[slots]`."""
+
+    loadings: Array
+    curves: Array
+    jumps: Array  # for each row, the log ratio of the marginal to the fitted rate at its stop
+    coefficients: Array
+    status: Array
+
+
+def _limits(dtype: np.dtype) -> Limits:
+    return Limits(jnp.array(1e-6, dtype), jnp.array(100))
+
+
+def _box(used: Array, dtype: np.dtype) -> Box:
+    return Box(*(jnp.where(used, side, 0).astype(dtype) for side in (-jnp.inf, jnp.inf)))
+
+
+def partial_likelihood(x: Array, counts: Array, cause: Cause) -> PartialLikelihood:
+    return PartialLikelihood(counts * cause.exposed, x, cause.sets, np.True_, np.True_)  # pyright: ignore
+
+
+@jax.jit
+def by_cox(x: Array, counts: Array, cause: Cause, _: Array) -> Intensity:
+    problem, sets, zero = partial_likelihood(x, counts, cause), cause.sets, jnp.zeros_like(x[0])
+    found = problem.minimise(zero, _box(cause.used, x.dtype), _limits(x.dtype), careful=True)
+    scores = problem.scores_of(found.x)[0]
+    steps = jnp.stack(
+        [jnp.divide(*problem.slots(s, problem.weights)) for s in (scores, 0 * scores)], 1
+    )
+    loadings = jnp.stack([jnp.exp(scores), -jnp.ones_like(scores)], axis=1) * cause.exposed[:, None]
+    curves = running(steps)
+
+    # Where many start at one time, the chance of starting is not the step itself. The row's own
+    # step is then taken back, since it did not pass that time without starting.
+    own = loadings * (curves[sets.last] - curves[jnp.where(sets.event, sets.slot, sets.last)])
+    fitted, marginal = jnp.where((own != 0).all(axis=1), jnp.abs(own).T, 1)
+    jumps = jnp.log(jnp.expm1(-marginal) / jnp.expm1(-fitted)) - fitted + marginal
+    return Intensity(loadings, curves, jumps, found.x, found.status)
+
+
+@jax.jit
+def by_aalen(x: Array, counts: Array, cause: Cause, window: Array) -> Intensity:
+    """`window` holds, for each row, the slots within the bandwidth of its stop."""
+    (x, to_user), w, sets = Design.of(x * cause.used), counts * cause.exposed, cause.sets
+
+    def steps(x: Array) -> Array:
+        inverses = inverse_grams(x, w, sets, ridge=jnp.finfo(x.dtype).eps ** 0.45)[0]
+        return regress(inverses, sets.failing(w[:, None] * x))
+
+    curves = running(jnp.hstack([steps(x), steps(x[:, :1])]))
+    loadings = jnp.hstack([x, -x[:, :1]]) * cause.exposed[:, None]
+    near = loadings * (curves[window[1]] - curves[window[0]])
+    # One step is merely a leverage, so the rates are compared over the window.
+    fitted, marginal = (
+        jnp.where(sets.event & (w > 0), x, 1) for x in (near[:, :-1].sum(axis=1), -near[:, -1])
+    )
+    status = first_failure((fitted > 0, Status.BAD_INTENSITY))
+    return Intensity(
+        loadings, curves, jnp.log(marginal / fitted), (to_user @ curves[-1, :-1])[1:], status
+    )
+
+
+@jax.jit
+def at_entry(x: Array, counts: Array, treated: Array, used: Array) -> Array:
+    """The log weights for treatment at entry, by logistic regression with a weak ridge."""
+    x, sign = Design.of(x * used).x, jnp.where(treated, 1, -1)
+
+    def terms(theta: Array, _: Array) -> Array:
+        return jnp.append(
+            counts * jax.nn.softplus(-sign * (x @ theta)), (theta[1:] / PRIOR) ** 2 / 2
+        )
+
+    objective = Losses(terms, jnp.zeros(1), jnp.ones_like)
+    theta = minimise(objective, 0 * x[0], None, _limits(x.dtype), careful=False).x
+    share = (counts * treated).sum() / counts.sum()
+    log_weights = jnp.log(jnp.where(treated, share, 1 - share)) + jax.nn.softplus(
+        -sign * (x @ theta)
+    )
+    return jnp.where((counts > 0) & (share > 0) & (share < 1), log_weights, 0)
+
+
+class Cohort(NamedTuple):
+    """Padded rows, and the order in which the event times meet them."""
+
+    histories: Histories
+    treated: Array
+    sets: RiskSets  # over the distinct event times
+    passed: tuple[Array, Array]  # at each of those, the slots of treatment and censoring before it
+    entry: Array  # for each subject, its first row that holds an event time
+    following: Array  # for each row, its subject's next such row; else the last row, which is empty
+    count: Array  # of the event times
+
+
+class Trial(NamedTuple):
+    """At each event time. Curves are the effect and the survival without and with treatment."""
+
+    values: Array  # (slots, 3)
+    se: Array
+    sizes: Array  # (slots, 2): the effective numbers at risk without and with treatment
+    weights: Array  # (slots, 3): the least, the mean and the largest
+    peak: Array  # each subject's largest weight
+
+
+@jax.jit
+def log_weights(
+    cohort: Cohort, causes: tuple, fits: tuple, entry: Array
+) -> tuple[Array, Array, Array]:
+    """The parts of `log W(row, t-) = offset[row] + loadings[row] @ curves[t]`."""
+    gained, offset = entry, entry
+    for cause, fit in zip(causes, fits, strict=True):
+        begun, ended = ((fit.loadings * fit.curves[k]).sum(axis=1) for k in cause.sets[2:4])
+        gained, offset = gained + ended - begun + fit.jumps, offset - begun
+    loadings = jnp.hstack([fit.loadings for fit in fits])
+    curves = jnp.hstack([fit.curves[k] for fit, k in zip(fits, cohort.passed, strict=True)])
+    return offset + cohort.histories.earlier(gained), loadings, curves
+
+
+@partial(jax.jit, static_argnums=4)
+def trial(cohort: Cohort, counts: Array, log: tuple, cap: Array, errors: bool) -> Trial:
+    """Weighted Nelson-Aalen steps in each arm. A pass over the subjects serves each event time."""
+    (offset, loadings, curves), sets, dtype = log, cohort.sets, counts.dtype
+
+    def advance(k: Array, state: tuple) -> tuple:
+        row, influence, peak, table = state
+        row = jnp.where(sets.last[row] <= k, cohort.following[row], row)
+        present = (sets.first[row] <= k) & (k < sets.last[row]) & (counts > 0)
+        weight = jnp.minimum(jnp.exp(offset[row] + (loadings[row] * curves[k]).sum(axis=1)), cap)
+        weight, fails = jnp.where(present, weight, 0), sets.slot[row] == k
+        arms = counts * weight * (cohort.treated[row] == np.array([[False], [True]]))
+        at_risk, failing = arms.sum(axis=1), (arms * fails).sum(axis=1)
+        filled, safe = at_risk > 0, jnp.where(at_risk > 0, at_risk, 1)
+        # An empty arm takes the other's step, so that the effect stands still.
+        source = jnp.where(filled, jnp.arange(2), 1 - jnp.arange(2))
+        step = (failing / safe)[source]
+        # A small arm may be wiped out and fill again, which must not end its curve.
+        wiped = step > 1 - 100 * jnp.finfo(dtype).eps
+        left = jnp.where(wiped, jnp.exp(-1.0), 1 - step)
+        variance = jnp.zeros(3, dtype)
+        if errors:
+            change = (arms * (fails - (failing / safe)[:, None]) / safe[:, None])[source]
+            influence += jnp.vstack([change[1] - change[0], change / left[:, None]])
+            variance = (influence**2).sum(axis=1)
+        sizes = at_risk**2 / jnp.where(filled, (arms * weight).sum(axis=1), 1)
+        spread = (
+            jnp.where(present, weight, jnp.inf).min(),
+            at_risk.sum() / (counts * present).sum(),
+            weight.max(),
+        )
+        line = jnp.hstack([step[1] - step[0], jnp.log(left), variance, sizes, *spread])
+        return row, influence, jnp.maximum(peak, weight), table.at[k].set(line)
+
+    start = (
+        cohort.entry,
+        jnp.zeros((3, len(counts)), dtype),
+        0 * counts,
+        jnp.zeros((len(curves), 11), dtype),
+    )
+    _, _, peak, table = lax.fori_loop(0, cohort.count, advance, start)
+    sums = jnp.cumsum(table[:, :3], axis=0)
+    values = sums.at[:, 1:].set(jnp.exp(sums[:, 1:]))
+    se = root_of(table[:, 3:6]) * values.at[:, 0].set(1)
+    return Trial(values, se, table[:, 6:8], table[:, 8:], peak)

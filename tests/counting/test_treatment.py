@@ -1,0 +1,169 @@
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from matplotlib import pyplot
+from numpy.testing import assert_allclose
+
+import sokolstat as ss
+from sokolstat.counting import independence_test, simulate_cohort, treatment_effect
+from tests import data
+from tests.counting.test_processes import HAWKES, POISSON
+from tests.counting.test_survival import ROLES, survival
+
+KEY = jax.random.key(0)
+pytestmark = pytest.mark.xdist_group("treatment")
+
+
+def _cohort(subjects=1000, seed=0, **rates):
+    return pd.DataFrame(simulate_cohort(subjects, key=jax.random.key(seed), **rates))
+
+
+def _last(curve):
+    return curve.estimate[-1], curve.se[-1]
+
+
+@pytest.mark.parametrize("model", ["cox", "additive"])
+def test_reweighting_finds_the_effect_that_the_naive_analysis_misses(model):
+    found = treatment_effect(_cohort(20_000), covariates="ill", model=model)
+    for curve, truth in ((found.effect, -0.4), (found.untreated, 0.3537), (found.treated, 0.5277)):
+        assert abs(_last(curve)[0] - truth) < 3 * _last(curve)[1] < 0.15
+    assert_allclose([_last(x)[0] for x in found.naive[:2]], [0.015, 0.417], atol=0.06)
+    assert_allclose(
+        found.coefficients[:, 0], [2, 0.6] if model == "additive" else np.log([6, 4]), rtol=0.1
+    )
+
+
+@pytest.mark.slow
+def test_bias_and_coverage_over_two_thousand_runs():
+    rows = []
+    for seed in range(2000):
+        found = treatment_effect(simulate_cohort(1000, key=jax.random.key(seed)), covariates="ill")
+        rows.append([_last(found.effect), _last(found.untreated)])
+    estimate, se = np.transpose(rows)
+    error = estimate - [[-0.4], [0.3537]]
+    covered = (np.abs(error) < 1.96 * se).mean(axis=1)
+    print("bias", error.mean(axis=1), "coverage", covered)
+    assert (np.abs(error.mean(axis=1)) < [0.03, 0.01]).all()
+    assert ((covered >= 0.93) & (covered <= 0.97)).all()
+
+
+def test_naive_curves_are_the_plain_estimators():
+    frame = _cohort()
+    naive = treatment_effect(frame, covariates="ill").naive
+    plain = ss.counting.aalen(frame[["treated", "subject", *ROLES]], **ROLES, subject="subject")
+    untreated = ss.counting.kaplan_meier(frame.query("treated == 0"), **ROLES, subject="subject")
+    for field in ("estimate", "se"):
+        assert_allclose(getattr(naive.effect, field), getattr(plain, field)[:, 1], atol=1e-9)
+        assert_allclose(*(getattr(x.at(1.5), field) for x in (naive.untreated, untreated)))
+
+
+def test_labels_order_units_and_split_rows_do_not_matter():
+    frame = _cohort()
+    expected = treatment_effect(frame, covariates="ill", censored="censored").effect
+    halves = frame.head(20).assign(stop=lambda x: (x.start + x.stop) / 2, event=0, censored=0)
+    frame.loc[:19, "start"] = halves["stop"]
+    frame = pd.concat([frame, halves]).sample(frac=1, random_state=0)
+    frame = frame.assign(subject="id" + frame.subject.astype(str), ill=1e6 * frame.ill - 7)
+    frame[["start", "stop"]] *= 365
+    found = treatment_effect(pl.DataFrame(frame.to_dict("list")), covariates=["ill"]).effect
+    assert_allclose([found.estimate, found.se], [expected.estimate, expected.se], atol=1e-6)
+
+
+def test_the_bootstrap_refits_the_weights():
+    frame = _cohort()
+    known, refitted = (
+        treatment_effect(frame, covariates="ill", bootstrap=b, key=KEY) for b in (0, 60)
+    )
+    assert_allclose(_last(refitted.effect), _last(known.effect), rtol=0.3)
+    assert "60 resamples" in refitted.summary()
+
+
+def test_visits_on_a_grid_and_treatment_at_entry():
+    rng, n = np.random.default_rng(0), 30_000
+    ill, on, alive, rows = rng.random(n) < 0.4, np.zeros(n, bool), np.ones(n, bool), []
+    for t in range(4):
+        on = on | (rng.random(n) < -np.expm1(-0.15 * 5.0**ill))
+        event = rng.random(n) < 0.1 + 0.2 * ill - 0.08 * on
+        visit = {"start": t, "stop": t + 1, "ill": ill, "treated": on, "event": event}
+        rows.append(pd.DataFrame({"subject": range(n), **visit})[alive])
+        alive = alive & ~event
+    found = treatment_effect(pd.concat(rows), covariates="ill")
+    steps = np.arange(1, 5)
+    for curve, gain in ((found.untreated, 0), (found.treated, 0.08)):
+        truth = 0.6 * (0.9 + gain) ** steps + 0.4 * (0.7 + gain) ** steps
+        assert_allclose(curve.estimate, truth, atol=0.012)
+    assert abs(found.naive.untreated.estimate[-1] - found.untreated.estimate[-1]) > 0.08
+
+
+def test_extreme_weights_and_weak_positivity_are_reported():
+    frame = _cohort(treatment=(0.02, 2.5), illness=(1.0, 0.0))
+    found = treatment_effect(frame, covariates="ill")
+    assert "Extreme weights" in found.summary() and "Positivity is doubtful" in found.summary()
+    assert treatment_effect(frame, covariates="ill", truncate=10).weights.largest.max() == 10
+    with pytest.raises(ss.FitError, match=r"positivity.*\['ill'\] separate"):
+        treatment_effect(_cohort(treatment=(0.0, 1.0)), covariates="ill")
+
+
+def test_the_heart_transplants():
+    columns = {"subject": "id", "treated": "transplant", "covariates": ["age", "year", "surgery"]}
+    found = treatment_effect(survival("heart"), **columns)
+    assert "103 subjects: 2 entered on treatment, 67 started it" in found.summary()
+    effect = found.effect.at(365.0)
+    assert effect.lower < 0 < effect.upper and len(found.to_frame()) == 62
+
+
+@data.needs_folder
+def test_haart():
+    frame = data.read("haartdat")
+    frame["treated"] = frame.groupby("patient")["haartind"].shift(fill_value=0)
+    roles = {"subject": "patient", "start": "tstart", "stop": "fuptime", "censored": "dropout"}
+    found = treatment_effect(frame, **roles, covariates=["sex", "age", "cd4.sqrt"])
+    assert "1200 subjects" in found.summary() and "31 had the event" in found.summary()
+    assert found.coefficients[0, 2] < 0  # a low count prompts treatment
+    assert_allclose(found.weights.mean, 1, atol=0.25)
+
+
+def test_the_local_independence_test_keeps_its_level():
+    def rejects(seed, given):
+        frame = _cohort(1000, seed).head(1400)
+        return (
+            independence_test(
+                frame, "treated", given, **ROLES | {"event": "censored"}, subject="subject"
+            ).p_value
+            < 0.05
+        )
+
+    assert np.mean([rejects(seed, "ill") for seed in range(200)]) < 0.09
+    assert np.mean([rejects(seed, ()) for seed in range(40)]) > 0.35
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"treated": [1, 0, 0, 1]}, "Treatment stops after row 0"),
+        ({"start": [0, 1.5, 0, 0]}, "in a gap after row 0"),
+        ({"event": [1, 1, 0, 0]}, "goes on after its event in row 0"),
+        ({"treated": [0, 0, 0, 0]}, "both with and without"),
+        ({"ill": [0, None, 1, 0]}, "'ill' .* row 1"),
+    ],
+)
+def test_bad_rows_are_named(change, message):
+    rows = {"subject": [0, 0, 1, 2], "start": [0, 1, 0, 0], "stop": [1, 2, 3, 3]}
+    rows |= {"event": [0, 1, 0, 1], "treated": [0, 1, 0, 0], "ill": [0, 1, 1, 0]}
+    with pytest.raises(ValueError, match=message):
+        treatment_effect(rows | change, covariates="ill")
+
+
+def test_pictures():
+    found, events = treatment_effect(_cohort(), covariates="ill"), HAWKES.simulate(200.0, key=KEY)
+    fit, paths = ss.counting.hawkes(events), POISSON.simulate(1.0, paths=50, key=KEY)
+    weights = ss.counting.likelihood_ratio(paths, POISSON, POISSON, [0.5, 1])
+    graph = ss.counting.local_independence(HAWKES)
+    drawn = [(found,), (found, "weights"), (found.effect,), (events,), (paths,), (fit,), (weights,)]
+    for args in [*drawn, (fit, "rescaling"), (graph,)]:
+        figure = ss.plot(*args)
+        figure.canvas.draw()
+        assert figure.axes[0].has_data()
+        pyplot.close(figure)
