@@ -37,6 +37,7 @@ benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.nuisance
 	$(BIN)/pip install --quiet --no-deps lingam pygam psy semopy  # they pin an old SciPy
 	$(BIN)/python -m benchmarks.processes
+	$(BIN)/python -m benchmarks.counting
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -243,6 +243,26 @@ def _non_gaussian(function, estimate, rescale):
     )
 
 
+def _survival(function, estimate):
+    """The table is the covariates of fixed rows, and the hyperparameter tilts their weights."""
+    rng = np.random.default_rng(5)
+    rows = {"stop": rng.integers(2, 30, 70), "event": rng.random(70) < 0.7}
+    rows |= {"start": rows["stop"] // 3, "subject": np.arange(70)}
+
+    def call(table, hyper, **options):
+        return function(table, **rows, weights=1 + hyper * np.linspace(0, 1, 70), **options)
+
+    return Estimator(
+        function,
+        lambda seed: np.random.default_rng(seed).normal(size=(70, 3)),
+        call,
+        estimate,
+        lambda estimator, x, scale: estimate(estimator((x + 50) * scale)) * scale,
+        lambda estimator, x, names: estimator(pd.DataFrame(x, columns=names)),
+        resolution=10,
+    )
+
+
 ESTIMATORS = {
     "ou.path": _network(
         ss.ou.path,
@@ -287,6 +307,8 @@ ESTIMATORS = {
     "lingam": _non_gaussian(
         ss.ica.lingam, lambda fit: fit.effects + fit.se, lambda scale: scale / scale[:, None]
     ),
+    "cox": _survival(ss.counting.cox, lambda fit: fit.params + fit.se),
+    "aalen": _survival(ss.counting.aalen, lambda x: (x.steps.values + x.steps.se)[..., 20, 1:]),
     "cox_reid": _signal(ss.nuisance.cox_reid, _strata, lambda fit: fit.psi),
     "wide_regression": _linear(
         ss.nuisance.wide_regression, lambda h, unit: {"sigma": h * unit}, weighted=False, rows=21
@@ -309,5 +331,12 @@ OTHERS |= {ss.risk.project_finite, ss.risk.project_lq, ss.risk.project_sparse}
 OTHERS |= {ss.nuisance.information, ss.nuisance.orthogonalize, ss.nuisance.expected_rows}
 OTHERS |= {ss.nuisance.matrix_exp, ss.nuisance.matrix_log, ss.nuisance.matrix_power}
 OTHERS |= {ss.sde.compare_generators, ss.ica.contamination}
+# These take events or rows and not a table; tests/counting/test_transformations.py checks them.
+OTHERS |= {ss.counting.hawkes, ss.counting.fit, ss.counting.kaplan_meier, ss.counting.nelson_aalen}
+OTHERS |= {ss.counting.likelihood_ratio, ss.counting.martingale, ss.counting.cohort_model}
+OTHERS |= {ss.counting.stochastic_exponential, ss.counting.quadratic_variation}
+OTHERS |= {ss.counting.dyadic_compensator, ss.counting.simulate_cohort, ss.counting.time_rescaling}
+OTHERS |= {ss.counting.treatment_effect, ss.counting.independence_test}
+OTHERS |= {ss.counting.local_independence}
 # Searches that cannot be traced, and a thin layer over `mle` that takes columns and not a table.
 OTHERS |= {ss.nuisance.model_set, ss.nuisance.eliminate, ss.nuisance.matched_pairs}

@@ -66,7 +66,7 @@ def spoiled(data):
 def test_every_public_estimator_is_listed():
     public = {
         getattr(module, name)
-        for module in (ss, ss.ou, ss.risk, ss.sparse, ss.nuisance, ss.sde, ss.ica)
+        for module in (ss, ss.ou, ss.risk, ss.sparse, ss.nuisance, ss.sde, ss.ica, ss.counting)
         for name in module.__all__
     }
     listed = {estimator.function for estimator in ESTIMATORS.values()}
@@ -218,7 +218,8 @@ def test_without_x64_the_error_names_the_fix(promoting):
 def test_names_stay_plain_text(tabular):
     names = ["<b>cost</b>", r"$\notmath$", "_x & y"]
     result = tabular.named(tabular, tabular.data(0), names)
-    assert set(result.names) in (set(names), set(names[:2]))  # the last may be the response
+    shown = set(result.names) - {"intercept"}
+    assert shown in (set(names), set(names[:2]))  # the last may be the response
     assert "<b>" not in result.summary()._repr_html_()
     if tabular.function is not ss.l1_nls:
         figure = ss.plot(result)

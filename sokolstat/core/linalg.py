@@ -95,6 +95,12 @@ def product(a: Array, b: Array) -> Array:
     return (a * b).sum(axis=1) if b.ndim == 1 else (a[:, :, None] * b).sum(axis=1)
 
 
+def sums_of(vectors: list[Array]) -> list[Array]:
+    """The sum of each, in one pass that stores none of them."""
+    zeros = [np.zeros((), vectors[0].dtype)] * len(vectors)
+    return lax.reduce(vectors, zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+
+
 @jax.custom_jvp
 def gram(*blocks: Array) -> Array:
     """The inner products of all their rows. A few take one pass, without even being stored."""
@@ -104,8 +110,7 @@ def gram(*blocks: Array) -> Array:
     rows = [row for block in blocks for row in jnp.atleast_2d(block)]
     first, second = np.tril_indices(len(rows))
     products = [rows[i] * rows[j] for i, j in zip(first, second, strict=True)]
-    zeros = [np.zeros((), products[0].dtype)] * len(products)
-    sums = lax.reduce(products, zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+    sums = sums_of(products)
     places = np.zeros((len(rows), len(rows)), int)
     places[first, second] = places[second, first] = range(len(products))
     return jnp.stack([sums[k] for k in places.ravel()]).reshape(places.shape)

@@ -30,6 +30,17 @@ def call(function: Callable, *args: Any) -> Any:
     return function(*args)
 
 
+def require_in_range(function: Callable, *args: Any) -> None:
+    """Refuse a fixed index beyond an argument's end, which JAX would silently clamp."""
+    plain = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), args)
+    try:
+        with np.errstate(all="ignore"):
+            jax.eval_shape(lambda: function(*plain))
+    except Exception as error:  # NumPy's arrays may fail in other ways where JAX's do not
+        if isinstance(error, IndexError) and "out of bounds" in str(error):
+            raise ValueError(f"In the function, {error}. Positions count from zero.") from None
+
+
 @dataclass(frozen=True)
 class _Source:
     """A traced function, equal to any that computes the same."""

@@ -205,7 +205,7 @@ def _probe(x: Array) -> Array:
 
 @jax.custom_jvp
 def _motion(x: Array) -> Array:
-    return jnp.zeros_like(x)
+    return jnp.where(x == x, jnp.zeros_like(x), 0)  # which `vmap` batches, as it does the tangent
 
 
 _motion.defjvp(lambda primals, tangents: (_motion(*primals), tangents[0]))

@@ -1,4 +1,4 @@
-"""Aalen's additive model. Nelson and Aalen's and Kaplan and Meier's curves have its intercept alone."""
+"""Aalen's additive model, whose intercept alone gives Nelson-Aalen and Kaplan-Meier curves."""
 
 import dataclasses
 from dataclasses import dataclass

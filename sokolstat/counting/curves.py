@@ -50,7 +50,7 @@ class Curves(Fit):
 
     @property
     def times(self) -> np.ndarray:
-        """The distinct event times. Their number depends on the data, so a traced fit needs `at`."""
+        """The distinct event times. Their number varies, so a traced fit needs `at`."""
         return np.asarray(self.steps.times)[self._distinct]
 
     @property

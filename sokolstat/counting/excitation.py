@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from sokolstat.core.graphs import distinct_names
+from sokolstat.core.linalg import gram
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import positive
 from sokolstat.core.parameters import flatten, relabelled
@@ -153,7 +154,7 @@ class _Likelihood(EventLikelihood):
 
 @dataclass(frozen=True)
 class _Objective:
-    """One scan gives the features' expansion in the decay, and the rest is then row by row."""
+    """One scan gives the features' expansion in the decay, and a few sums then give the loss's."""
 
     problem: _Likelihood
     digits = Losses.digits
@@ -167,14 +168,32 @@ class _Objective:
             )
 
         (value, slope), (_, bend) = jax.jvp(sloped, (x[-1],), one)
+        (gaps, marks), w, d = problem.intervals, problem.weights, len(problem.names)
+        baseline, branching, _ = _split(x, d)
+        spent = [w @ feature[:, 1] for feature in (value, slope, bend)]
+        seen = [feature[:, 0].T for feature in (value, slope, bend)]
 
-        def terms(theta: Array, block: tuple) -> Array:
-            value, slope, bend, weights, *intervals = block
-            move = theta[-1] - x[-1]
-            return weights * _terms(theta, value + move * (slope + move * bend / 2), *intervals)
+        def of_type(i: Array) -> tuple[Array, Array, Array]:
+            rate, turn, curve = ((branching[i][:, None] * x).sum(axis=0) for x in seen)
+            rate, own = jnp.where(marks == i, baseline[i] + rate, 1), w * (marks == i)
+            slopes = jnp.vstack([jnp.ones_like(rate), seen[0], turn]) * (jnp.sqrt(own) / rate)
+            pulls = jnp.vstack([seen[1], curve]) @ (own / rate)
+            return own @ jnp.log(rate), gram(slopes, jnp.sqrt(own)), pulls
 
-        rows = value, slope, bend, problem.weights, *problem.intervals
-        return Losses(terms, rows, jnp.ones_like).expand(x, basis_for)
+        logs, grams, pulls = lax.map(of_type, jnp.arange(d))
+
+        def terms(theta: Array, _: Array) -> Array:
+            """The loss to second order about x."""
+            levels, links, move = _split(theta - x, d)
+            exposure = spent[0] + move * (spent[1] + move * spent[2] / 2)
+            expected = (baseline + levels) * w.dot(gaps) + (branching + links) @ exposure
+            steps = jnp.column_stack([levels, links, jnp.full(d, move)])
+            linear = (grams[:, -1, :-1] * steps).sum() + move * (pulls[:, :-1] * links).sum()
+            square = jnp.einsum("ia,iab,ib", steps, grams[:, :-1, :-1], steps)
+            change = linear + (move**2 * pulls[:, -1].sum() - square) / 2
+            return jnp.concatenate([expected, -logs, -change[None]])
+
+        return Losses(terms, jnp.zeros(1), jnp.ones_like).expand(x, basis_for)
 
     def bend(self, x: Array, velocity: Array) -> None:
         return None

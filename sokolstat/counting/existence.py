@@ -6,6 +6,7 @@ exists, and near one where it does not.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -20,7 +21,7 @@ from sokolstat.core.report import Table
 from sokolstat.core.status import FitError, Status
 from sokolstat.counting import growth, thinning
 from sokolstat.counting.excitation import Hawkes
-from sokolstat.counting.process import CountingProcess
+from sokolstat.counting.process import CountingProcess, Vector
 from sokolstat.sde import OrnsteinUhlenbeck
 
 __all__ = [
@@ -60,7 +61,8 @@ def certify(process: CountingProcess) -> Verdict:
     The same then holds against any process whose intensity is positive wherever this one's is. For
     a state of counts, the intensity's code is searched for a proof. It cannot be traced.
 
-    >>> print(ss.counting.existence.certify(ss.counting.CountingProcess(lambda t, n: 1 + 3 * n)).state)
+    >>> births = ss.counting.CountingProcess(lambda t, n: 1 + 3 * n)
+    >>> print(ss.counting.existence.certify(births).state)
     proved
     """
     if isinstance(process, Hawkes):
@@ -69,13 +71,13 @@ def certify(process: CountingProcess) -> Verdict:
             "A Hawkes intensity with a bounded kernel is at most affine in the counts, whatever "
             "its spectral radius.",
         )
-    intensity, counted = process._rates().intensity, process.update is None
+    intensity, counted = partial(Vector(process.names), process.rate), process.update is None
     if counted:
         bounds = [growth.ONLY_COUNT if len(process.names) == 1 else growth.COUNT]
     else:  # n is then the size of the state, which no bound ties to the counts
         bounds = [growth.COUNT._replace(low=-np.inf)] * len(jax.tree.leaves(process.state))
     args = np.zeros((), process.dtype), process.state
-    found = growth.growth(lambda *args: intensity(*args, quick=True), args, (growth.TIME, *bounds))
+    found = growth.growth(intensity, args, (growth.TIME, *bounds))
     if found.high < 0:
         raise ValueError("The intensity is negative.")
     if found.high < np.inf and found.most < np.inf:
@@ -88,7 +90,7 @@ def certify(process: CountingProcess) -> Verdict:
         return Verdict(
             "refuted",
             f"The intensity grows at least as the count to the power {found.least:.4g}, so the "
-            "process explodes. The weights' mean is the chance that it has not, which is below one.",
+            "process explodes. The weights' mean is the chance that it has not, below one.",
         )
     return Verdict(
         "unknown",

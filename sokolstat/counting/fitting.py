@@ -61,7 +61,7 @@ class ProcessFit(Estimate):
         return self.task.problem.process(self.params)
 
     def check(self, *, key: Array | None = None, replicates: int = 199) -> Rescaling:
-        """The time-rescaling check. With a key, its p-values are from refits to simulated events."""
+        """The time-rescaling check. With a key, its p-values are from refits to simulations."""
         self._require_one()
         process, record = self.process, jax.device_get(self.task.problem.record)
         found = rescale(process, record)

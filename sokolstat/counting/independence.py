@@ -1,4 +1,4 @@
-"""Local independence graphs: an arrow from j to i if the intensity of i depends on the past of j."""
+"""Local independence graphs: an arrow from j to i if i's intensity depends on j's past."""
 
 from collections.abc import Iterable
 from functools import partial

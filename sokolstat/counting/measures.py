@@ -1,4 +1,4 @@
-"""Likelihood-ratio weights between two intensities, and integrals against a process's martingale."""
+"""Likelihood-ratio weights between two intensities, and a process's martingale."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -133,7 +133,7 @@ def _ratio(pair: _Pair, record: Record, times: Array, panels: int) -> tuple:
 
 
 class Martingale(NamedTuple):
-    """`int H (dN - intensity dt)` for each type, along a last axis, and its quadratic variations."""
+    """`int H (dN - intensity dt)` for each type, on a last axis, and its quadratic variations."""
 
     value: Array
     optional: Array  # [M], the sum of the squared jumps

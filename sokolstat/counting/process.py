@@ -16,11 +16,10 @@ from sokolstat.core.graphs import distinct_names
 from sokolstat.core.loops import is_traced, roomy
 from sokolstat.core.options import count, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
-from sokolstat.core.staging import Staged, stage
+from sokolstat.core.staging import Staged, require_in_range, stage
 from sokolstat.core.status import FitError, Status, blank, peek
 from sokolstat.counting import history, thinning
 from sokolstat.counting.events import Events, Record, read_window, record_of
-from sokolstat.estimation.data import Reader
 
 TRACED_CAPACITY = 1024
 MOST_EVENTS = 10**7  # in one path
@@ -54,6 +53,7 @@ class Vector:
     names: tuple
 
     def __call__(self, function: Callable, t: Array, *args: Any) -> Array:
+        require_in_range(function, t, *args)
         value = function(t, *args)
         if isinstance(value, dict):
             if set(value) != set(self.names):
@@ -67,13 +67,18 @@ class Vector:
         return value
 
 
+def _arrays(state: Any, convert: Callable) -> Any:
+    """A list of numbers is one array, and not a pytree."""
+    return jax.tree.map(convert, state, is_leaf=lambda x: isinstance(x, list))
+
+
 def _update(function: Callable, state: Any, t: Array, mark: Array) -> Any:
     def like(old: Array, new: Any) -> Array:
-        if jnp.shape(jnp.asarray(new)) != old.shape:
+        if new.shape != old.shape:
             raise ValueError(f"update must keep the state's shape {old.shape}.")
         return jnp.asarray(new, old.dtype)
 
-    return jax.tree.map(like, state, function(state, t, mark))
+    return jax.tree.map(like, state, _arrays(function(state, t, mark), jnp.asarray))
 
 
 def _count(counts: Array, t: Array, mark: Array) -> Array:
@@ -132,7 +137,7 @@ class CountingProcess(eqx.Module):
         self.rate, self.update, self.bound, self.integral = intensity, update, bound, integral
         self.names, self.dtype = distinct_names(names), working_dtype(dtype)
         state = np.zeros(len(self.names)) if state is None else state
-        self.state = Reader(self.dtype).numbers(state, "state")
+        self.state = _arrays(state, lambda x: as_float(x, "state", self.dtype))
 
     def __check_init__(self) -> None:
         self._rates()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sokolstat.core.linalg import root_of
+from sokolstat.core.linalg import root_of, sums_of
 from sokolstat.core.status import Status, first_failure
 from sokolstat.counting.additive import Design, inverse_grams, regress
 from sokolstat.counting.intervals import Histories, RiskSets, running
@@ -116,8 +116,10 @@ class Cohort(NamedTuple):
     treated: Array
     sets: RiskSets  # over the distinct event times
     passed: tuple[Array, Array]  # at each of those, the slots of treatment and censoring before it
-    entry: Array  # for each subject, its first row that holds an event time
-    following: Array  # for each row, its subject's next such row; else the last row, which is empty
+    subject: Array
+    arrivals: (
+        Array  # the rows that hold an event time, by their first; then the last, which is empty
+    )
     count: Array  # of the event times
 
 
@@ -150,14 +152,32 @@ def trial(cohort: Cohort, counts: Array, log: tuple, cap: Array, errors: bool) -
     """Weighted Nelson-Aalen steps in each arm. A pass over the subjects serves each event time."""
     (offset, loadings, curves), sets, dtype = log, cohort.sets, counts.dtype
 
+    kept = sets.last, sets.slot, cohort.treated, offset
+    rows = jnp.column_stack([*(x.astype(dtype) for x in kept), loadings])
+
+    def arrive(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Make the rows that begin at this time their subjects' current ones."""
+
+        def enter(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            row = cohort.arrivals[carry[0]]
+            return carry[0] + 1, carry[1].at[:, cohort.subject[row]].set(rows[row])
+
+        def due(carry: tuple[Array, Array]) -> Array:
+            row = cohort.arrivals[carry[0]]
+            return (sets.first[row] <= k) & (k < sets.last[row])
+
+        return lax.while_loop(due, enter, carry)
+
     def advance(k: Array, state: tuple) -> tuple:
-        row, influence, peak, table = state
-        row = jnp.where(sets.last[row] <= k, cohort.following[row], row)
-        present = (sets.first[row] <= k) & (k < sets.last[row]) & (counts > 0)
-        weight = jnp.minimum(jnp.exp(offset[row] + (loadings[row] * curves[k]).sum(axis=1)), cap)
-        weight, fails = jnp.where(present, weight, 0), sets.slot[row] == k
-        arms = counts * weight * (cohort.treated[row] == np.array([[False], [True]]))
-        at_risk, failing = arms.sum(axis=1), (arms * fails).sum(axis=1)
+        current, influence, peak, table = state
+        current = arrive(k, current)
+        last, slot, treated, log, *loads = current[1]
+        present, fails = (k < last) & (counts > 0), slot == k
+        log += sum(x * curve for x, curve in zip(loads, curves[k], strict=True))
+        weight = jnp.where(present, jnp.minimum(jnp.exp(log), cap), 0)
+        arms = [counts * present * (treated == arm) for arm in (0, 1)]
+        terms = [arm * x for x in (weight, weight * fails, weight**2, 1) for arm in arms]
+        at_risk, failing, squares, number = jnp.stack(sums_of(terms)).reshape(4, 2)
         filled, safe = at_risk > 0, jnp.where(at_risk > 0, at_risk, 1)
         # An empty arm takes the other's step, so that the effect stands still.
         source = jnp.where(filled, jnp.arange(2), 1 - jnp.arange(2))
@@ -167,25 +187,19 @@ def trial(cohort: Cohort, counts: Array, log: tuple, cap: Array, errors: bool) -
         left = jnp.where(wiped, jnp.exp(-1.0), 1 - step)
         variance = jnp.zeros(3, dtype)
         if errors:
-            change = (arms * (fails - (failing / safe)[:, None]) / safe[:, None])[source]
-            influence += jnp.vstack([change[1] - change[0], change / left[:, None]])
-            variance = (influence**2).sum(axis=1)
-        sizes = at_risk**2 / jnp.where(filled, (arms * weight).sum(axis=1), 1)
-        spread = (
-            jnp.where(present, weight, jnp.inf).min(),
-            at_risk.sum() / (counts * present).sum(),
-            weight.max(),
-        )
+            own = [terms[j] * (fails - failing[j] / safe[j]) / safe[j] for j in (0, 1)]
+            change = [jnp.where(filled[j], own[j], own[1 - j]) for j in (0, 1)]
+            moves = change[1] - change[0], change[0] / left[0], change[1] / left[1]
+            influence = [x + move for x, move in zip(influence, moves, strict=True)]
+            variance = jnp.stack(sums_of([x**2 for x in influence]))
+        sizes, mean = at_risk**2 / jnp.where(filled, squares, 1), at_risk.sum() / number.sum()
+        spread = jnp.where(present, weight, jnp.inf).min(), mean, weight.max()
         line = jnp.hstack([step[1] - step[0], jnp.log(left), variance, sizes, *spread])
-        return row, influence, jnp.maximum(peak, weight), table.at[k].set(line)
+        return current, influence, jnp.maximum(peak, weight), table.at[k].set(line)
 
-    start = (
-        cohort.entry,
-        jnp.zeros((3, len(counts)), dtype),
-        0 * counts,
-        jnp.zeros((len(curves), 11), dtype),
-    )
-    _, _, peak, table = lax.fori_loop(0, cohort.count, advance, start)
+    nobody = jnp.array(0), jnp.zeros((rows.shape[1], len(counts)), dtype)
+    blank = [0 * counts] * 3, 0 * counts, jnp.zeros((len(curves), 11), dtype)
+    _, _, peak, table = lax.fori_loop(0, cohort.count, advance, (nobody, *blank))
     sums = jnp.cumsum(table[:, :3], axis=0)
     values = sums.at[:, 1:].set(jnp.exp(sums[:, 1:]))
     se = root_of(table[:, 3:6]) * values.at[:, 0].set(1)

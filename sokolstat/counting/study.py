@@ -129,15 +129,12 @@ def lay_out(
 def _cohort(
     times: Any, start: Any, stop: Any, event: Any, subject: Any, on: Any, causes: tuple
 ) -> Cohort:
-    size, subjects = len(stop), roomy(subject[-1] + 1)
+    size = len(stop)
     first, last = np.searchsorted(times, [start, stop], "right").astype(np.int32)
     slots = np.append(times, np.full(size - len(times), np.inf))
     sets = RiskSets(slots, np.arange(size), first, last, np.where(event, last - 1, size))  # pyright: ignore
     met = np.flatnonzero(first < last)
-    same = subject[met[1:]] == subject[met[:-1]]
-    entry, following = np.full(subjects, size - 1), np.full(size, size - 1)
-    entry[subject[met[np.append(True, ~same)]]] = met[np.append(True, ~same)]
-    following[met[:-1][same]] = met[1:][same]
+    arrivals = np.append(met[np.argsort(first[met])], np.full(size - len(met), size - 1))
     passed = tuple(np.searchsorted(cause.sets.times, slots) for cause in causes)
     histories = Histories(np.arange(size), np.searchsorted(subject, subject))  # pyright: ignore
-    return Cohort(histories, on, sets, passed, entry, following, np.array(len(times)))  # pyright: ignore
+    return Cohort(histories, on, sets, passed, subject, arrivals, np.array(len(times)))  # pyright: ignore

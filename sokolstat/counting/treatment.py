@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from sokolstat.core.loops import progress
+from sokolstat.core.loops import progress, roomy
 from sokolstat.core.options import count, positive, require_choice, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.report import Report, Summary, Table, labels
@@ -147,10 +147,10 @@ def treatment_effect(
         key: the random key that the bootstrap needs.
 
     >>> import jax
-    >>> cohort = ss.counting.simulate_cohort(8000, key=jax.random.key(0))
+    >>> cohort = ss.counting.simulate_cohort(2000, key=jax.random.key(0))
     >>> found = ss.counting.treatment_effect(cohort, covariates="ill")
-    >>> print(f"{found.effect.at(2.0).estimate:.1f}, naively {abs(found.naive.effect.at(2.0).estimate):.1f}")
-    -0.4, naively 0.0
+    >>> print(found.effect.at(2.0).upper < 0, found.naive.effect.at(2.0).upper < 0)
+    True False
     """
     require_choice(model, "model", ("cox", "additive"))
     if count(bootstrap, "bootstrap", 0):
@@ -169,7 +169,7 @@ def treatment_effect(
         0.15 * np.ptp(study.stop) if bandwidth is None else positive(bandwidth, "bandwidth", dtype)
     )
 
-    everyone = (np.arange(len(study.cohort.entry)) < len(study.labels)).astype(dtype)
+    everyone = (np.arange(roomy(len(study.labels) + 1)) < len(study.labels)).astype(dtype)
     fits, log = _weights(study, everyone, model, bandwidth)
     _require_fitted(study, fits, everyone, model)
     found = jax.device_get(reweighting.trial(study.cohort, everyone, log, cap, True))

@@ -31,7 +31,8 @@ def stochastic_exponential(
         jumps: the size of its jump at each time, or 0. The grid must hold every jump's time.
         continuous_variation: `[M^c]` at each time, or 0.
 
-    >>> print(ss.counting.stochastic_exponential([0, 1, -2], jumps=[0, 1, -3], continuous_variation=0))
+    >>> path, jumps = [0, 1, -2], [0, 1, -3]
+    >>> print(ss.counting.stochastic_exponential(path, jumps=jumps, continuous_variation=0))
     [ 1.  2. -4.]
     """
     path, jumps = _read(path, "path", dtype), _read(jumps, "jumps", dtype)

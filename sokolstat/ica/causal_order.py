@@ -25,7 +25,7 @@ from sokolstat.ica.components import Unmix
 
 MOST_COLUMNS = 300
 LEVEL = 0.001  # of finding the noises of a true model dependent
-CHANCE = 6.1  # the root information that a Gaussian noise reaches by chance in 1% of samples
+CHANCE = 6.1  # the root information that a Gaussian noise reaches by chance in 2% of samples
 ORIENTED = 1.0  # the log-likelihood, at least, by which an edge beats its reverse
 
 
@@ -98,7 +98,9 @@ class CausalOrder(Fit):
         notes = ["Standard errors treat the order and the chosen edges as given."]
         if self.identified.all():
             verdict = f"Order, causes first: {', '.join(names[np.asarray(self.order)])}."
-            notes.append("Variables that no path joins may stand in either order.")
+            notes.append(
+                "Between variables that no path joins, no effect was found and the order is a guess."
+            )
         elif (dependent := np.asarray(self.dependent).any(axis=0)).any():
             verdict = (
                 f"No order is found: the noises of {', '.join(names[dependent])} are dependent. "
@@ -106,8 +108,8 @@ class CausalOrder(Fit):
             )
         else:
             verdict = (
-                f"The order is not determined: for {(~edges['oriented']).sum()} of {len(edges)} "
-                "edges, the noises are too near Gaussian to tell cause from effect with these rows."
+                f"The order is not determined: the noises of {', '.join(names[~np.asarray(self.identified)])} "
+                "are too near Gaussian to tell cause from effect with these rows."
             )
         title = {"direct": "DirectLiNGAM", "ica": "ICA-LiNGAM"}[self.method]
         return Summary(title, [verdict], edges, notes)
@@ -195,18 +197,22 @@ def _fit(method: str, names: Names, x: Array) -> CausalOrder:
     places = jnp.argsort(order)
     noises = whitening.Blocks.of(data.centred, whitener[places][:, places] / data.scale, np.float32)
     ratios = effects / jnp.where(parents, se, 1)
-    oriented, dependent = _verdict(*lax.stop_gradient((noises, ratios)), n)
+    oriented, dependent, gaussian = _verdict(*lax.stop_gradient((noises, ratios)), n)
 
     status = first_failure(data.status, rank)
-    open_ = (parents & ~oriented) | dependent
+    # Two Gaussian noises could hide a weak edge of either direction.
+    open_ = (
+        (parents & ~oriented) | dependent | (gaussian[:, None] & gaussian & ~np.eye(p, dtype=bool))
+    )
     identified = ~(open_ | open_.T).any(axis=1) & (status == 0)
     units = data.scale[:, None] / data.scale
     candidate = Candidate(order, effects * units, se * units)
     return CausalOrder(candidate, oriented, dependent, identified, None, status, names, method)
 
 
-def _verdict(noises: whitening.Blocks, ratios: Array, n: int) -> tuple[Array, Array]:
-    """Which edges have a direction, from their t ratios, and which noises are dependent."""
+def _verdict(noises: whitening.Blocks, ratios: Array, n: int) -> tuple[Array, Array, Array]:
+    """Which edges have a direction, from their t ratios, and which noises are dependent, or Gaussian."""
+    noises = evidence.without_outliers(noises)
     survey = evidence.Survey.of(noises)
     dependent = evidence.dependent(noises, survey, LEVEL, linear=True)
 
@@ -216,9 +222,9 @@ def _verdict(noises: whitening.Blocks, ratios: Array, n: int) -> tuple[Array, Ar
     pull = noises.mean(lambda s, _: (slopes[..., None] * survey.features(s)).sum(axis=0) @ s.T)
     information = (slopes**2).sum(axis=0)
     turn = jnp.sign(ratios) * (pull.T - pull) / (information[:, None] + information)
-    beyond_chance = jnp.sqrt(n * information) - CHANCE
-    sure = jnp.maximum(beyond_chance, 0) ** 2
+    tails = evidence.curved(noises, survey, 3.0) * slopes[0] ** 2  # else only skewness counts
+    sure = jnp.maximum(jnp.sqrt(n * (tails + slopes[1] ** 2)) - CHANCE, 0) ** 2
     angle = jnp.arctan(jnp.abs(ratios) / n**0.5)
-    clear = (sure[:, None] + sure) * angle * (angle / 2 - turn) > ORIENTED
+    clear = (sure + sure.T) * angle * (angle / 2 - turn) > ORIENTED
     refuted = dependent.any(axis=1)
-    return clear & ~refuted[:, None] & ~refuted, dependent
+    return clear & ~refuted[:, None] & ~refuted, dependent, n * information < (CHANCE + 1) ** 2

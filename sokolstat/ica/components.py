@@ -73,11 +73,11 @@ class Components(Fit):
         reasons = {
             "yes": identified,
             "no: like other Gaussians": ~clear & ((~clear).sum() > 1),
-            "no: dependent": np.asarray(self.dependent).any(axis=1),
+            "no: dependent, or not separated": np.asarray(self.dependent).any(axis=1),
         }
         table = Table(
             source=np.arange(k),
-            identified=np.select(list(reasons.values()), list(reasons), "no: too few rows"),
+            identified=np.select(list(reasons.values()), list(reasons), "no: too little evidence"),
             tails=np.where(clear, np.where(z < 0, "heavy", "light"), "Gaussian?"),
             z=z,
             angle_se=angle,
@@ -156,17 +156,18 @@ class Unmix:
         point = rotation.solve(*lax.stop_gradient((white, start.astype(dtype), tolerance)))
         turn = rotation.attach(data.centred, whitener / data.scale, point)
 
-        sources = white.turned(turn)
+        sources = evidence.without_outliers(white.turned(turn))
         survey = evidence.Survey.of(sources)
         leak_se, contrast = (f(len(x)).astype(x.dtype) for f in (survey.leak_se, survey.contrast))
         clear = evidence.non_gaussian(contrast, len(x), GAUSSIAN_LEVEL)
         dependent = evidence.dependent(*lax.stop_gradient((sources, survey)), DEPENDENCE_LEVEL)
         angle = jnp.maximum(leak_se, leak_se.T)
         resolved = (clear[:, None] | clear) & (angle < WIDEST_ANGLE) & ~dependent
+        resolved &= evidence.curved(sources, survey, 4.0)
         # A Gaussian source moves the others by less than their errors, and need not settle.
         settled = point.remaining <= jnp.maximum(2 * tolerance, 0.1 * angle)
         resolved &= settled | (clear[:, None] & clear)
-        identified = (resolved | jnp.eye(k, dtype=bool)).all(axis=1)
+        identified = (resolved | jnp.eye(k, dtype=bool)).all(axis=1) & (clear | (k > 1))
         status = first_failure(
             data.status, rank, (settled | ~(resolved & identified), Status.NOT_CONVERGED)
         )

@@ -13,6 +13,7 @@ from sokolstat.ica.whitening import Blocks
 # Of a standard normal s: E log cosh s, and the spread of the part h(s) that s^2 does not explain.
 GAUSSIAN_CONTRAST, CONTRAST_SPREAD = 0.3745672, 0.0795479
 ROUGHNESS = 4.3325  # E h'(s)^2 / E h(s)^2: how fast the contrast changes as a direction turns
+FEW = 5  # outlying rows
 LEAST_VARIANCE = 0.02  # a two-valued source has no nonlinear features, only leaks of the others
 
 
@@ -65,6 +66,37 @@ class Survey(NamedTuple):
         g = jnp.tanh(s)
         left = jnp.stack([g, g * g]) - self.mean[..., None] - self.linear[..., None] * s
         return left * self.scale[..., None]
+
+
+def without_outliers(sources: Blocks) -> Blocks:
+    """Each source less the values that no Gaussian would give, if they are too few to trust."""
+    n = sources.rows
+    reach = jnp.sqrt(2 * jnp.log(n)) + 0.5
+
+    def sums(s: Array, _: Array) -> Array:
+        far = jnp.where(jnp.abs(s) > reach, s, 0)
+        return jnp.stack(
+            [(far != 0).sum(axis=1, dtype=s.dtype), far.sum(axis=1), (far**2).sum(axis=1)]
+        )
+
+    far = sources.mean(sums)[..., None]
+    few = far[0] * n < FEW + 0.5
+    share, total, squares = jnp.where(few, far, 0)
+    centre = -total / (1 - share)
+    scale = lax.rsqrt(jnp.maximum(1 - squares - (1 - share) * centre**2, 1e-6))
+    kept = sources.real[:, None] & ~(few & (jnp.abs(sources.values) > reach))
+    return sources._replace(values=jnp.where(kept, (sources.values - centre) * scale, 0))
+
+
+def curved(sources: Blocks, survey: Survey, errors: float) -> Array:
+    """The pairs whose contrast falls as they turn, by so many standard errors.
+
+    With a shared volatility each looks non-Gaussian, and yet every direction is as good as another.
+    """
+    joint = sources.mean(lambda s, _: jnp.tanh(s) ** 2 @ (s * s).T) - survey.mean[1][:, None]
+    own = jnp.abs(survey.slope[0])[:, None] - jnp.sign(survey.slope[0])[:, None] * joint
+    variance = (survey.variance[1] + survey.linear[1] ** 2)[:, None] * (survey.fourth - 1) + 0.05
+    return (own + own.T) * jnp.sqrt(sources.rows) > errors * jnp.sqrt(variance + variance.T)
 
 
 def dependent(sources: Blocks, survey: Survey, level: float, *, linear: bool = False) -> Array:

@@ -16,7 +16,7 @@ from sokolstat.ou.loss import TransitionLoss, transition
 from sokolstat.ou.outlook import Ending
 from sokolstat.ou.penalised import Solutions
 from sokolstat.ou.problem import Problem
-from sokolstat.ou.transitions import Transitions, Units
+from sokolstat.ou.transitions import Transitions
 from sokolstat.risk.trace import positions
 from sokolstat.sde.linear_effects import Uncertainty
 
@@ -146,16 +146,24 @@ def in_user_units(
         at_bound=at_bound,
         last=units.centre + units.scale * last[0],
         ending=Ending(last[1] * scales, last[2], units.time, effects, changes),
-        uncertainty=_uncertainty(units, errors, m, last[2]),
+        uncertainty=_uncertainty(problem, errors, diffusion * fit_mean, last[2]),
     )
 
 
-def _uncertainty(units: Units, errors: Errors, m: int, inputs: Array) -> Uncertainty:
+def _uncertainty(problem: Problem, errors: Errors, diffusion: Array, inputs: Array) -> Uncertainty:
     """What each free entry moves in the process whose inputs stay at these levels."""
-    p, (rows, columns) = len(units.scale), jnp.divmod(errors.index, m)
+    units, (p, m), nodes = problem.units, problem.available.shape, problem.nodes
+    rows, columns = jnp.divmod(errors.index, m)
     levels, rate = (inputs - units.input_centre) / units.input_scale, units.scale / units.time
     constant = jnp.ones(m - p - 2 * len(levels), levels.dtype)
     at_origin = jnp.concatenate([-units.centre / units.scale, constant, levels, 0 * levels])
     slopes = jnp.pad(1 / units.scale, (0, m - p))
     moves = (rate[rows] * x[columns] for x in (slopes, at_origin))
-    return Uncertainty(rows, jnp.minimum(columns, p - 1), *moves, errors.cov)
+    terms = rows, jnp.minimum(columns, p - 1), *moves
+    if len(constant):
+        return Uncertainty(*terms, errors.cov)
+    # After a shared course, the constant is the mean of the noise over all the time observed.
+    time = problem.rows * (nodes.share @ nodes.step) / nodes.share.sum()
+    means = jnp.arange(p), jnp.arange(p), 0 * rate, rate
+    joined = (jnp.concatenate(pair) for pair in zip(terms, means, strict=True))
+    return Uncertainty(*joined, jax.scipy.linalg.block_diag(errors.cov, diffusion / time))  # pyright: ignore

@@ -6,6 +6,7 @@ import numpy as np
 
 from sokolstat.core.report import labels
 from sokolstat.ou import Path
+from sokolstat.plots.fits import intervals
 from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, name_lines, panels
 from sokolstat.sde import Effect, Forecast, Paths
 from sokolstat.sparse import L1Fit
@@ -85,6 +86,13 @@ def effect(effect: Effect, canvas: Canvas) -> Any:
     """The effect over time, and as a dashed line in the long run."""
     curves = np.array([effect.estimate, effect.lower, effect.upper])
     finite = np.isfinite(times := np.asarray(effect.times))
+    title = f"Effect of holding {', '.join(labels(effect.causes))}"
+    if not finite.any():
+        figure, [axes] = panels(canvas, 1, 5, min(1.5 + 0.25 * len(effect.names), 10))
+        axes.axvline(0, color="grey", ls=":")
+        intervals(axes, labels(effect.names), *curves[:, 0])
+        axes.set_title(f"{title}, in the long run", **PLAIN)
+        return figure
     figure, all_axes = bands(canvas, effect.names, times[finite], *curves[:, finite])
     for j, axes in enumerate(all_axes):
         axes.axhline(0, color="grey", lw=0.6)
@@ -92,7 +100,7 @@ def effect(effect: Effect, canvas: Canvas) -> Any:
             axes.axhspan(lower, upper, color=POSITIVE, alpha=0.12, lw=0)
             axes.axhline(estimate, color=POSITIVE, ls="--")
     figure.supxlabel("time" + "; the dashed line is the long run" * (not finite.all()))
-    figure.suptitle(f"Effect of holding {', '.join(labels(effect.causes))}", **PLAIN)
+    figure.suptitle(title, **PLAIN)
     return figure
 
 

@@ -163,7 +163,7 @@ def profiles(fit: Estimate, canvas: Canvas) -> Any:
     return figure
 
 
-def _intervals(axes: Any, labels: Any, estimates: Any, lower: Any, upper: Any) -> None:
+def intervals(axes: Any, labels: Any, estimates: Any, lower: Any, upper: Any) -> None:
     places = range(len(labels))
     axes.hlines(places, lower, upper, color=NEGATIVE, lw=1)
     axes.plot(estimates, places, ".", color=INK)
@@ -176,7 +176,7 @@ def estimates(fit: Estimate, canvas: Canvas) -> Any:
     figure, [axes] = panels(canvas, 1, 5, min(1.5 + 0.2 * len(fit.names), 10))
     limits = (ravel(jax.tree.leaves(side)) for side in fit.confint())
     axes.axvline(0, color="grey", ls=":")
-    _intervals(axes, fit.names, fit.outcome.theta, *limits)
+    intervals(axes, fit.names, fit.outcome.theta, *limits)
     axes.set_xlabel("estimate, with 95% limits")
     return figure
 
@@ -189,7 +189,7 @@ def groups(fits: GroupedFit, canvas: Canvas) -> Any:
     figure, all_axes = panels(canvas, len(fits.names), 3.2, min(1.5 + 0.16 * count, 9))
     for j, (axes, name) in enumerate(zip(all_axes, fits.names, strict=True)):
         rows = table[j :: len(fits.names)]
-        _intervals(axes, labels, rows["estimate"], rows["lower"], rows["upper"])
+        intervals(axes, labels, rows["estimate"], rows["lower"], rows["upper"])
         if np.isfinite(rows["lower"]).any():  # a few vague groups would flatten the rest
             low, high = np.nanquantile(rows["lower"], 0.15), np.nanquantile(rows["upper"], 0.85)
             left, right = axes.get_xlim()

@@ -100,9 +100,14 @@ def heat_map(net: Network, canvas: Canvas) -> Any:
 
 
 def total_effects(total: TotalEffects, canvas: Canvas) -> Any:
-    """Grey marks an effect without a limit."""
-    axes = np.asarray(total.estimate), labels(total.names), labels(total.causes)
-    return _heat(*axes, "Long-run total effects", "change for each unit of the driver", canvas)
+    names, causes = labels(total.names), labels(total.causes)
+    doubtful = np.asarray((total.lower < 0) & (total.upper > 0))
+    effects = np.where(doubtful | (names[:, None] == causes), 0, total.estimate)
+    title = "Long-run total effects" + "\n? may be zero" * bool(doubtful.any())
+    title += "\ngrey has no limit" * bool(np.isnan(effects).any())
+    figure = _heat(effects, names, causes, title, "change for each unit of the driver", canvas)
+    figure.axes[0].scatter(*np.nonzero(doubtful.T), marker="$?$", color=INK, linewidths=0)
+    return figure
 
 
 def _heat(effects: Any, names: Any, drivers: Any, title: str, label: str, canvas: Canvas) -> Any:

@@ -12,7 +12,7 @@ from jax import Array
 
 from sokolstat.core import frames
 from sokolstat.core.linalg import SMALL
-from sokolstat.core.staging import Staged, stage
+from sokolstat.core.staging import Staged, require_in_range, stage
 from sokolstat.estimation.columns import Record
 from sokolstat.sde.noise import Levy
 from sokolstat.sde.variables import finite
@@ -68,25 +68,32 @@ class OfState:
 
     def __call__(self, function: Callable, x: Array) -> Any:
         state = Record(zip(self.names, x, strict=True)) if self.named else x
+        require_in_range(function, state)
         return self.arrange(function(state), self.names, x.dtype)
 
 
 def stage_on_state(function: Any, names: tuple, dtype: np.dtype, arrange: Callable) -> Staged:
     """Stage a function on the first form of the state that it accepts, or a constant."""
     if not callable(function):
-        if frames.index(function) and set(function.index) <= set(names):
+        if frames.index(function) and any(isinstance(key, str) for key in function.index):
             function = dict(zip(function.index, np.asarray(function), strict=True))
         if isinstance(function, Mapping):
             value = Record({key: finite(x, repr(key), dtype) for key, x in function.items()})
         else:
             value = finite(function, "A constant coefficient", dtype)
         function = jax.tree_util.Partial(_constant, value)
-    state, errors = jax.ShapeDtypeStruct((len(names),), dtype), []
-    for named in (False, True):
+    state, errors = jax.ShapeDtypeStruct((len(names),), dtype), {}
+    # `x.size` or `x.T` must mean the variable of that name, and not the vector's attribute.
+    clash = any(hasattr(np.ndarray, str(name)) or hasattr(Array, str(name)) for name in names)
+    for named in (clash, not clash):
         try:
             return stage(function, OfState(names, named, arrange), state)
-        except (TypeError, IndexError, AttributeError, KeyError) as error:
-            errors.append(error)
+        except (TypeError, IndexError, AttributeError, KeyError, ValueError) as error:
+            if isinstance(error, ValueError) and not (clash and named):
+                raise
+            errors[named] = error
+    if isinstance(errors[1], ValueError):
+        raise errors[1]
     if "positional argument" in str(errors[0]):
         raise ValueError(
             "The function takes one argument, the state. Let it close over its parameters. For "

@@ -72,7 +72,7 @@ def compare_generators(
         first: an `SDE` or an `OrnsteinUhlenbeck`.
         second: another, with the same names in any order.
         states: rows or `Paths` at which to compare. By default they are random, of sizes from 0.01
-            to 1,000, and half of them positive. Those where neither model is finite are left out.
+            to 1,000, and half of them positive. Those where either model is not finite are left out.
     """
     require_key(key, "Comparing generators")
     first, second = (x if isinstance(x, SDE) else x.as_sde() for x in (first, second))
@@ -85,16 +85,16 @@ def compare_generators(
     elif isinstance(states, Paths):
         rows = np.stack([np.ravel(states[name]) for name in names], axis=1)
         states = rows[np.linspace(0, len(rows) - 1, min(len(rows), 16 * STATES), dtype=int)]
-    states = np.atleast_2d(first._state(states, "states", len(states)))
+    states = np.atleast_2d(first._state(states, "states", -1))
     models = [
         (x._dynamics(), x.held, x.levels, np.array([x.names.index(name) for name in names]))
         for x in (first, second)
     ]
     states, parts = jax.device_get(_compare(models, states, probing))
-    usable = np.isfinite(parts["drift"][0]).all(axis=1) | np.isfinite(parts["drift"][1]).all(axis=1)
-    usable &= np.any([np.isfinite(x).all(axis=(1, 2)) for x in parts["covariance"][:2]], axis=0)
+    values = [x.reshape(len(states), -1) for key in ("drift", "covariance") for x in parts[key][:2]]
+    usable = np.isfinite(np.hstack(values)).all(axis=1)
     if not usable.any():
-        raise ValueError("Neither model is finite at any of the states. Give states=.")
+        raise ValueError("At no state are both models finite. Give states=.")
     rows = [row for part in parts for row in _gaps(part, *parts[part], usable, labels(names))]
     columns = [np.array(x) for x in zip(*rows, strict=True)] or [np.zeros(0, int)] * 5
     part, variables, ours, theirs, where = columns
@@ -112,7 +112,6 @@ def _gaps(part: str, ours: Any, theirs: Any, slack: Any, usable: Any, names: Any
     """For each entry that differs: its variables, its two values and the state."""
     with np.errstate(invalid="ignore", divide="ignore"):
         excess = np.nan_to_num(np.abs(ours - theirs) / slack, posinf=1e30)
-    excess[np.isfinite(ours) != np.isfinite(theirs)] = 1e30
     excess[~usable] = 0
     worst, rows = excess.argmax(axis=0), {}
     for index in map(tuple, np.argwhere(excess.max(axis=0) > 1)):
@@ -146,9 +145,14 @@ def _compare(models: list, states: Array, key: Array) -> tuple[Array, dict]:
         }
 
     parts = lax.map(at, (states, jax.random.split(key, len(states))))
-    # A drift that cancels to nearly zero keeps the rounding error of its usual size.
+    # A value that cancels to nearly zero keeps the rounding error of its usual size.
     size = jnp.nan_to_num(jnp.abs(parts["drift"][0]), posinf=0)
     parts["drift"] += (rounding * (size + 1e-3 * jnp.median(size, axis=0)),)
+    *covariances, slack = parts["covariance"]
+    parts["covariance"] = (
+        *covariances,
+        slack + 1e-3 * jnp.median(jnp.nan_to_num(slack, posinf=0), axis=0),
+    )
     pinned = [
         jnp.where(held & also[order], x, 0)[None] + 0 * states for x in (levels, others[order])
     ]
@@ -179,7 +183,6 @@ def _exponents(jumps: tuple, p: int, key: Array, rounding: Any) -> tuple[Array, 
     )
     directions = jnp.vstack([jnp.eye(p), jax.random.normal(turning, (JOINT, p)) / p**0.5])
     directions = directions.astype(terms[0][0].dtype) / jnp.where(typical > 0, typical, 1)
-    sampled = sum(process.intensity() * d for _, process, d in terms)
 
     def along(direction: Array) -> tuple[Array, Array, Array]:
         u = np.array(FREQUENCIES, direction.dtype)[:, None] * direction
@@ -196,7 +199,8 @@ def _exponents(jumps: tuple, p: int, key: Array, rounding: Any) -> tuple[Array, 
         )
         ours, theirs = (jnp.stack([x.real, x.imag], axis=1) for x in (ours, theirs))
         noise = SURE * (ours - theirs).std(axis=2) / DRAWS**0.5
-        rare = 50 * sampled / DRAWS  # jumps too rare to have been drawn
+        sampled = sum(process.intensity() * (direction @ a != 0).sum() for a, process, _ in terms)
+        rare = 20 * sampled / DRAWS  # jumps too rare to have been drawn
         ours, theirs = ours.mean(axis=2), theirs.mean(axis=2)
         return ours, theirs, noise + rare + rounding * jnp.abs(ours).sum(axis=1, keepdims=True)
 

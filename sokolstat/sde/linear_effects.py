@@ -68,7 +68,11 @@ def contrast(inputs: tuple[Linear, Any, Array, Array, Array, Uncertainty | None]
                 carry, shift = scaled.flow(jnp.where(jnp.isinf(t), 0, t))
                 return scale * (carry @ (start / scale) + shift)
 
-            mean = lax.cond(jnp.isinf(t), lambda: resting(cut, *item), later)
+            # What cannot reach an outcome need not settle.
+            idle = item[0] | ~downstream(
+                cut.drift.T, jnp.zeros_like(item[0]).at[outcomes].set(True)
+            )
+            mean = lax.cond(jnp.isinf(t), lambda: resting(cut, idle, item[1]), later)
             return jnp.where(*item, mean)[outcomes]
 
         return lax.map(arm, arms)

@@ -15,7 +15,7 @@ from sokolstat.core.dependence import dependence
 from sokolstat.core.graphs import Graph, distinct_names, picked
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, positive, probability, require_key
-from sokolstat.core.precision import working_dtype
+from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.status import guarded, settle
 from sokolstat.estimation.columns import Record
 from sokolstat.sde.coefficients import Dynamics, stage_dynamics, stage_on_state
@@ -72,6 +72,8 @@ class SDE(Variables):
             )
         self.drift, self.diffusion, self.jumps = drift, diffusion, tuple(map(tuple, jumps))
         self.names = distinct_names(names)
+        if any(not isinstance(name, str) and name != j for j, name in enumerate(self.names)):
+            raise ValueError(f"names must be text, so that x[1] has one meaning; got {self.names}.")
         self.held = jnp.zeros(len(self.names), bool)
         self.levels = jnp.zeros(len(self.names), working_dtype(dtype))
 
@@ -153,15 +155,22 @@ class SDE(Variables):
 
         The other arguments are those of `simulate`.
         """
-        if outcome is None and any(isinstance(process, Stable) for _, process in self.jumps):
+        if not callable(outcome) and any(isinstance(process, Stable) for _, process in self.jumps):
             raise ValueError(
                 "Stable noise has no variance, so a mean may have no standard error. Give a "
                 "bounded outcome=, such as lambda x: x > 1."
             )
         xp, dtype = jnp if is_traced(times) else np, self.levels.dtype
-        times, spans = read_times(xp.append(0.0, xp.asarray(times)))
+        times = as_float(times, "times", xp.asarray(0.0).dtype).reshape(-1)
+        require(
+            times, "times", lambda t: (t >= 0) & (t < np.inf), "finite and >= 0 in a simulation"
+        )
+        times, spans = read_times(xp.append(0.0, times))
         staged, names = self._outcome(outcome)
-        arms, size = [self.do(against or {}), self.do(levels)], count(paths, "paths", 2)
+        arms, size = (
+            [self.do({} if against is None else against), self.do(levels)],
+            count(paths, "paths", 2),
+        )
         self._require_room(size, 2)
         saved, status = self._run(arms, spans, x0, step, key, size, solver, outcome=staged)
         baseline, intervened, estimate, se = saved[:, 1:]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sokolstat.core.loops import march
+from sokolstat.core.loops import is_traced, march
 from sokolstat.core.precision import as_float, require
 from sokolstat.core.staging import stage
 
@@ -214,7 +214,10 @@ class _Jump:
     dtype: np.dtype
 
     def __call__(self, sample: Callable, key: Array) -> Array:
-        return jnp.asarray(sample(key), self.dtype)
+        first, second = sample(key), sample(key)
+        if not is_traced(first) and not np.array_equal(first, second):
+            raise ValueError("sample must draw from its key with jax.random, and not with NumPy.")
+        return jnp.asarray(first, self.dtype)
 
 
 @jax.custom_jvp

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
+from sokolstat.core import frames
 from sokolstat.core.graphs import Graph, distinct_names, picked
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, probability, require_key
@@ -21,7 +22,7 @@ from sokolstat.sde.forecast import Forecast
 from sokolstat.sde.linear_effects import Uncertainty, require_work
 from sokolstat.sde.model import SDE
 from sokolstat.sde.results import Effect, Paths, TotalEffects
-from sokolstat.sde.variables import Levels, Variables, finite, read_times
+from sokolstat.sde.variables import Levels, Variables, by_name, finite, read_times
 
 
 class OrnsteinUhlenbeck(Variables):
@@ -50,6 +51,9 @@ class OrnsteinUhlenbeck(Variables):
         dtype: DTypeLike | None = None,
     ) -> None:
         dtype = working_dtype(dtype)
+        if (table := frames.columns(drift, "drift")) is not None:
+            names = distinct_names(table if names is None else names)
+            drift = by_name(drift, "drift", names)
         drift = finite(drift, "drift", dtype)
         if drift.ndim != 2 or drift.shape[0] != drift.shape[1]:
             raise ValueError(f"drift must be a square matrix, got shape {drift.shape}.")
@@ -60,6 +64,8 @@ class OrnsteinUhlenbeck(Variables):
         self.held, self.levels = jnp.zeros(p, bool), jnp.zeros(p, dtype)
         self.drift = jnp.asarray(drift)
         self.intercept = jnp.asarray(-drift @ self._state(mean, "mean"))
+        noise_cov = by_name(noise_cov, "noise_cov", self.names)
+        sigma = by_name(sigma, "sigma", self.names, square=False)
         self.noise_cov = jnp.asarray(_noise(noise_cov, sigma, p, dtype))
 
     @classmethod
@@ -176,7 +182,9 @@ class OrnsteinUhlenbeck(Variables):
         index = picked(self.names if outcome is None else outcome, self.names)
         if uncertainty is not None:
             require_work(len(times) * len(index), len(self.names), "times, or some by outcome=")
-        pairs = zip(self._holding(against or {}), self._holding(levels), strict=True)
+        pairs = zip(
+            self._holding({} if against is None else against), self._holding(levels), strict=True
+        )
         arms, x0 = tuple(map(jnp.stack, pairs)), self._state(x0, "x0")
         inputs = self._process, arms, x0, times, np.array(index), uncertainty
         *means, estimate, se, status = guarded(linear_effects.contrast, inputs)

@@ -32,8 +32,11 @@ class Variables(eqx.Module):
 
     def _holding(self, levels: Levels) -> tuple[Array, Array]:
         """`held` and `levels`, with these added."""
+        levels = _as_mapping(levels)
         if not isinstance(levels, Mapping):
             raise ValueError(f"An intervention maps variables to levels, got {levels!r}.")
+        if len(set(self._picked(levels))) < len(levels):
+            raise ValueError(f"{list(levels)} holds one variable twice, by name and by position.")
         held, values = jnp.asarray(self.held), jnp.asarray(self.levels)
         for key, level in levels.items():
             j = position(key, self.names)
@@ -44,10 +47,10 @@ class Variables(eqx.Module):
         return held, values
 
     def _picked(self, levels: Levels) -> list[int]:
-        return [position(key, self.names) for key in levels]
+        return [position(key, self.names) for key in _as_mapping(levels)]
 
     def _state(self, x: Any, name: str, rows: int | None = None) -> Any:
-        """One value for each variable, by position or name; or that many `rows` of them."""
+        """One value for each variable, by position or name; or that many `rows`, or -1 for any."""
         p = len(self.names)
         x = frames.columns(x, name) if hasattr(x, "columns") else x
         if isinstance(x, Mapping):
@@ -60,8 +63,8 @@ class Variables(eqx.Module):
             x = np.asarray(x)[frames.positions(labels[0].tolist(), self.names, name)]
         x = finite(x, name, self.levels.dtype)
         x = x[0] if x.shape == (1, p) else x
-        if x.shape not in ((), (p,), (rows, p)):
-            each = f", or {(rows, p)}" if rows else ""
+        if x.shape not in ((), (p,), (len(x) if rows == -1 and x.ndim else rows, p)):
+            each = f", or ({rows if rows > 0 else 'rows'}, {p})" if rows else ""
             raise ValueError(f"{name} must have shape {(p,)}{each}, got {x.shape}.")
         return x * np.ones(p, x.dtype)
 
@@ -74,6 +77,24 @@ class Variables(eqx.Module):
                 f"The paths would hold {size:.3g} numbers, and the limit is {MOST_NUMBERS:.3g}. "
                 "Save fewer times or fewer paths."
             )
+
+
+def _as_mapping(levels: Any) -> Any:
+    return levels.to_dict() if frames.index(levels) else levels
+
+
+def by_name(matrix: Any, name: str, names: tuple, *, square: bool = True) -> Any:
+    """A frame with its rows, and if it is square its columns, in the order of the names."""
+    if (table := frames.columns(matrix, name)) is None:
+        return matrix
+    values, rows = (
+        frames.matrix(table, name),
+        next(iter(frames.index(matrix).values()), np.zeros(0)),
+    )
+    rows = rows.tolist() if frames.is_text(rows) or not square else list(table)
+    if len(rows) == len(values):
+        values = values[frames.positions(rows, names, name)]
+    return values[:, frames.positions(table, names, name)] if square else values
 
 
 def finite(value: Any, name: str, dtype: DTypeLike) -> Any:

@@ -18,7 +18,7 @@ KEY = jax.random.key(0)
     [
         (lambda t, n: 2 + jnp.sin(t * n**3), "proved"),
         (lambda t, n: 1 + 3 * n, "proved"),
-        (lambda t, n: jnp.exp(t - n) + t * jnp.sqrt(n), "proved"),
+        (lambda t, n: jnp.exp(t) * jnp.exp(-n) + t * jnp.sqrt(n), "proved"),
         (lambda t, n: n**2 / (1 + n), "proved"),
         (lambda t, n: jnp.minimum((1 + n) ** 2, 50), "proved"),
         (lambda t, n: jnp.where(n > 5, jnp.log1p(n), n), "proved"),

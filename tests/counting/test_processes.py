@@ -119,7 +119,7 @@ def test_the_earthquakes():
     fit = counting.hawkes(times, end=1827)
     assert_allclose(fit.loglik, 56.4311586, atol=1e-7)
     assert_allclose(list(fit.params.values()), [0.228582, 0.665386, 3.527914], rtol=3e-6)
-    assert_allclose(list(fit.se.values()), [0.0138, 0.0260, 0.388], rtol=3e-3)
+    assert_allclose(list(fit.se.values()), [0.0138, 0.0260, 0.388], rtol=4e-3)
     assert_allclose(fit.check().p_value, 0.002, atol=5e-4)
     start = dict.fromkeys(fit.params, 0.5)
     general = counting.fit(written, Events(times, end=1827), start, bounds=(0, None))

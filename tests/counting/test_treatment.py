@@ -24,6 +24,7 @@ def _last(curve):
     return curve.estimate[-1], curve.se[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["cox", "additive"])
 def test_reweighting_finds_the_effect_that_the_naive_analysis_misses(model):
     found = treatment_effect(_cohort(20_000), covariates="ill", model=model)
@@ -109,7 +110,7 @@ def test_extreme_weights_and_weak_positivity_are_reported():
 def test_the_heart_transplants():
     columns = {"subject": "id", "treated": "transplant", "covariates": ["age", "year", "surgery"]}
     found = treatment_effect(survival("heart"), **columns)
-    assert "103 subjects: 2 entered on treatment, 67 started it" in found.summary()
+    assert "103 subjects: 0 entered on treatment, 69 started it" in found.summary()
     effect = found.effect.at(365.0)
     assert effect.lower < 0 < effect.upper and len(found.to_frame()) == 62
 

@@ -68,6 +68,17 @@ def test_two_valued_sources_raise_no_alarm_and_spherical_ones_do():
     assert not ss.ica.fit(spherical, key=KEY).identified.any()
 
 
+def test_neither_an_outlier_nor_a_shared_volatility_identifies_anything():
+    rng, claims = np.random.default_rng(0), []
+    for _ in range(100):
+        gaussian = rng.normal(size=(2000, 2)).cumsum(axis=1)
+        volatile = gaussian / np.sqrt(rng.chisquare(8, (2000, 1)))
+        gaussian[0, 0] += rng.uniform(6, 30)
+        fits = [f(x) for x in (gaussian, volatile) for f in (ss.ica.fit, ss.ica.lingam)]
+        claims.append([fit.identified.any() for fit in fits])
+    assert (np.mean(claims, axis=0) <= 0.03).all()
+
+
 def test_standard_errors_match_the_spread_of_the_estimates():
     rng, mixing = np.random.default_rng(0), np.array([[2, 1], [-0.5, 3.0]])
     fits = [

@@ -35,10 +35,11 @@ def test_gaussian_noise_gets_no_order(method):
     assert np.array_equal(found.graph().matrix, found.graph().matrix.T)
 
 
-def test_gaussian_pairs_rarely_get_an_order():
+@pytest.mark.parametrize("effect", [0.05, 1.0])
+def test_gaussian_pairs_rarely_get_an_order(effect):
     def ordered(key):
         cause, noise = jax.random.normal(key, (2, 500))
-        return ss.ica.lingam(jnp.stack([cause, cause + noise], axis=1)).order[0] >= 0
+        return ss.ica.lingam(jnp.stack([cause, effect * cause + noise], axis=1)).order[0] >= 0
 
     assert jax.vmap(ordered)(jax.random.split(jax.random.key(0), 2000)).mean() <= 0.01
 

@@ -42,3 +42,13 @@ def test_intervals_cover_the_true_effects():
         ]
         covered.append([*inside[0].ravel(), *inside[1][np.tril_indices(3, -1)]])
     assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.03)
+
+
+@pytest.mark.slow
+def test_intervals_cover_after_a_shared_course_is_removed():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(150):
+        series = np.vstack([simulate(rng, DRIFT, np.full(39, 0.3)) for _ in range(20)]) + MEAN
+        found = ss.ou.fit(series, 0.3, groups=np.repeat(range(20), 40)).effect({0: MEAN[0]})
+        covered.append((found.lower[0] <= 0) & (found.upper[0] >= 0))
+    assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.05)

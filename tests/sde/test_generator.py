@@ -58,6 +58,12 @@ def test_a_difference_is_located():
     assert compare_generators(first, first, paths, key=KEY).checked == 2
 
 
+def test_overflow_refutes_nothing():
+    first = SDE(lambda x: jnp.exp(x) / (1 + jnp.exp(x)), lambda x: 1 - jax.nn.sigmoid(x), names=1)
+    second = SDE(jax.nn.sigmoid, lambda x: jax.nn.sigmoid(-x), names=1)
+    assert not compare_generators(first, second, key=KEY).refuted
+
+
 def _sign(key):
     return jax.random.rademacher(key, ())
 
@@ -75,8 +81,9 @@ def _poisson(rate, sample, coefficient=((1.0,), (0.0,))):
         ([_poisson(1, _sign)], [_poisson(1, jax.random.normal)], ["a"]),
         ([(Diagonal([1, 1]), Gamma(1))], [(Diagonal([1, 2]), Gamma(1))], ["b"]),
         ([(Diagonal(1), Gamma(1))], [(np.ones((2, 1)), Gamma(1))], ["jointly"]),
+        ([_poisson(99, _sign)], [_poisson(99, _sign), _poisson(1, _sign, [[0], [9]])], ["b"]),
     ],
-    ids=["split", "thinned", "stable sum", "sizes", "scale", "shared"],
+    ids=["split", "thinned", "stable sum", "sizes", "scale", "shared", "beside fast"],
 )
 def test_jumps_are_compared_by_their_law(first, second, where):
     first, second = (SDE([0, 0], jumps=jumps, names="ab") for jumps in (first, second))

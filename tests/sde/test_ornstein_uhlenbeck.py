@@ -147,3 +147,15 @@ def test_an_unstable_part_out_of_reach_does_not_hide_a_total_effect():
     drift = [[0.3, 0, 0], [1, -1, 0], [0, 2, -4]]
     total = ss.sde.OrnsteinUhlenbeck(drift, noise_cov=np.eye(3)).total_effects(1)
     assert_allclose(total.estimate[:, 0], [0, 1, 0.5])
+    model = ss.sde.OrnsteinUhlenbeck(drift, noise_cov=np.eye(3))
+    assert_allclose(model.effect({1: 1}, against={1: 0}, outcome=2).estimate, [[0.5]])
+
+
+def test_frames_are_matched_by_label(ou):
+    def frame(matrix):
+        return pd.DataFrame(matrix, [*"xyz"], [*"xyz"]).loc[[*"zxy"], [*"yzx"]]
+
+    for noise in ({"noise_cov": frame(SIGMA @ SIGMA.T)}, {"sigma": frame(SIGMA)}):
+        found = ss.sde.OrnsteinUhlenbeck(frame(DRIFT), **noise, names="xyz")
+        assert_allclose([found.drift, found.noise_cov], [ou.drift, ou.noise_cov])
+    assert ss.sde.OrnsteinUhlenbeck(frame(DRIFT), **noise).names == (*"yzx",)

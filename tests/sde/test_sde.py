@@ -225,6 +225,13 @@ def test_starts_and_results_as_users_hold_them():
     assert effect.names == ("high", "double") and effect.intervened.tolist() == [[0, 6]]
 
 
+def test_a_name_beats_an_attribute_of_the_vector():
+    model = SDE(
+        lambda x: {"size": -x.size, "T": x.size}, lambda x: jnp.diag(x), names=["size", "T"]
+    )
+    assert model.graph().parents("T") == ("size", "T")
+
+
 def test_float32_on_request():
     with jax.enable_x64(False):
         model = linear(jumps=[(Diagonal(1), CompoundPoisson(1, _skewed))], dtype=np.float32)
@@ -249,6 +256,14 @@ def test_an_explosion_is_reported():
         (lambda: SDE(lambda x: {"a": x["c"]}, names="a"), "reads 'c'"),
         (lambda: SDE(lambda x: {"a": 1}, names="ab"), "lacks"),
         (lambda: SDE(lambda t, x: x, names=1), "one argument"),
+        (lambda: SDE(lambda x: [x[1], x[2]], names=2), "count from zero"),
+        (lambda: SDE([0, 0], names=[1, 2]), "must be text"),
+        (lambda: SDE([0, 0], Diagonal(pd.Series({"b": 1, "A": 0})), names="ab"), "'A'"),
+        (
+            lambda: SDE(0, jumps=[(1, CompoundPoisson(1, lambda k: np.random.rand()))], names=1),
+            "key",
+        ),
+        (lambda: linear().do({"x": 1, 0: 2}), "twice"),
         (lambda: Stable(2), "between 0 and 2"),
         (lambda: linear().do({"w": 1}), "'w'"),
         (lambda: linear().simulate([0, 1], 0, step=0, key=KEY), "step"),
