@@ -22,6 +22,14 @@ def pytest_configure(config):
     compile_quickly(int(config.option.optimise))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # Quick tests of one file share compiled code, so they go to one worker.
+    for item in items:
+        if not any(map(item.get_closest_marker, ("xdist_group", "slow"))):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace["ss"] = ss

@@ -6,7 +6,7 @@ operation that it does not know ties every output to every input, so no dependen
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -41,7 +41,7 @@ class Abstract(abc.ABC):  # noqa: B024
 
 @Abstract.register
 class _Varying(NamedTuple):
-    reads: np.ndarray  # for each entry, a last axis that marks the inputs
+    reads: Any  # for each entry, a last axis that marks the inputs
 
 
 def dependence(function: Callable, *args: Any) -> list[np.ndarray]:
@@ -67,7 +67,7 @@ def interpret(program: Any, inputs: list, through: Callable[[JaxprEqn, list], li
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
     def read(x: Any) -> Any:
-        return np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else known[x]
+        return np.asarray(x.val, cast(Any, x.aval).dtype) if isinstance(x, Literal) else known[x]
 
     for equation in jaxpr.eqns:
         name, params, args = (

@@ -105,6 +105,17 @@ def march(step: Callable[..., State], size: int, count: Array, state: State, *ar
     return repeat(jax.checkpoint(block), size, -(-count // size), state, count, *args)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def without_derivative(reason: str, value: Any) -> Any:
+    """The value. Differentiating it is an error, where zero would be a wrong answer."""
+    return value
+
+
+@without_derivative.defjvp
+def _refuse(reason: str, primals: tuple, tangents: tuple) -> tuple:
+    raise ValueError(reason)
+
+
 def when(condition: Array, compute: Callable[[Array], State], x: Array, otherwise: State) -> State:
     """`lax.cond` that, under `vmap`, still costs nothing unless some replicate needs it."""
 

@@ -45,6 +45,7 @@ class Status(enum.IntEnum):
     BAD_INTENSITY = 23
     BAD_BOUND = 24
     TOO_MANY_EVENTS = 25
+    LOST_DIGITS = 26
 
     @property
     def cause(self) -> str:
@@ -92,10 +93,12 @@ _CAUSES = {
     Status.UNSTABLE: "The system is unstable with these variables held or left free, so it has no "
     "long-run mean. Ask for finite times.",
     Status.BAD_INTENSITY: "An intensity is negative or not a number.",
-    Status.BAD_BOUND: "The total intensity exceeds its bound, or the bound's horizon is not "
-    "positive, or the bound is so loose that ten million candidates in a row were rejected.",
+    Status.BAD_BOUND: "The total intensity exceeds its bound. Or the bound is infinite, holds for "
+    "no time, or is so loose that ten million candidates in a row were rejected.",
     Status.TOO_MANY_EVENTS: "There are more events than there is room for, so the process may "
     "explode. If it does not, raise capacity= or shorten the window.",
+    Status.LOST_DIGITS: "The weights of those who enter late are so much larger than the earlier "
+    "ones that rounding would spoil the errors. Cap the weights. In float32, use float64.",
     Status.TOO_MANY_COLUMNS: "More columns enter the fit than there is room for. Raise capacity=, "
     "or use larger penalties.",
 }

@@ -87,8 +87,8 @@ def aalen(
 ) -> Curves:
     """The integrals over time of the coefficients in the intensity `b_0(t) + X b(t)`.
 
-    They are differentiable in X and the weights. Event times at which the covariates of those at
-    risk are collinear are left out, and listed in the summary.
+    They are differentiable in X and positive weights. Event times at which the covariates of those
+    at risk are collinear are left out, and listed in the summary.
 
     Args:
         X: the covariates, without an intercept. Columns that another argument names are not used.
@@ -125,20 +125,27 @@ class Design(NamedTuple):
     to_user: Array  # maps their coefficients to those of the covariates as given
 
     @classmethod
-    def of(cls, x: Array) -> "Design":
-        centre, scale = lax.stop_gradient((x.mean(axis=0), x.std(axis=0)))
+    def of(cls, x: Array, weights: Array) -> "Design":
+        counted = (weights > 0)[:, None]
+        centre, scale = lax.stop_gradient((x.mean(0, where=counted), x.std(0, where=counted)))
         scale = jnp.where(scale > 100 * jnp.finfo(x.dtype).eps * jnp.abs(centre), scale, jnp.inf)
         to_user = jnp.diag(jnp.pad(1 / scale, (1, 0), constant_values=1))
         standard = jnp.pad((x - centre) / scale, ((0, 0), (1, 0)), constant_values=1)
         return cls(standard, to_user.at[0, 1:].set(-centre / scale))
 
 
-def inverse_grams(x: Array, w: Array, sets: RiskSets, ridge: float = 0) -> tuple[Array, Array]:
-    """For each slot the inverse of `X' w X` over those at risk; and where it is singular, zero."""
-    grams, eye = (
-        sets.at_risk(w[:, None, None] * x[:, :, None] * x[:, None]),
+def inverse_grams(
+    x: Array, w: Array, sets: RiskSets, ridge: float = 0, *, actuarial: bool = False
+) -> tuple[Array, Array]:
+    """For each slot the inverse of `X' w X` over those at risk; and where it is singular, zero.
+
+    Counting those who fail as half at risk is `actuarial`, and turns a chance into a rate.
+    """
+    products, eye = (
+        w[:, None, None] * x[:, :, None] * x[:, None],
         jnp.eye(x.shape[1], dtype=x.dtype),
     )
+    grams = sets.at_risk(products) - (sets.failing(products) / 2 if actuarial else 0)
     grams += ridge * grams[:, :1, :1] * eye.at[0, 0].set(0)
     # The running sums are exact only relative to their totals.
     floor = jnp.finfo(x.dtype).eps ** 0.8 * (w @ x**2)
@@ -162,7 +169,7 @@ class _Plan:
     @partial(jax.jit, static_argnums=0)
     def __call__(self, inputs: tuple[Intervals, RiskSets, Histories | None]) -> Curves:
         rows, sets, histories = inputs
-        (x, to_user), w = Design.of(rows.x), rows.weights
+        (x, to_user), w = Design.of(rows.x, rows.weights), rows.weights
         inverses, regular = inverse_grams(x, w, sets)
         steps = regress(inverses, sets.failing(w[:, None] * x))
         influence = to_user @ inverses
@@ -178,13 +185,16 @@ class _Plan:
             influence /= left[:, None]
         own = (w * sets.event)[:, None] * regress(influence[jnp.where(sets.event, sets.slot, 0)], x)
         variance = jnp.cumsum(sets.failing(own**2), axis=0)
+        accurate = jnp.array(True)
         if self.robust:
-            variance = _sandwich(own, influence, steps, w[:, None] * x, x, sets, histories)
+            robust, cancelled = _sandwich(own, influence, steps, w[:, None] * x, x, sets, histories)
+            variance, accurate = robust, ~(jnp.finfo(w.dtype).eps ** 0.75 * cancelled > variance)
 
         counted = sets.failing(w) > 0
         status = first_failure(
             (rows.valid(), Status.BAD_INPUT),
             ((regular & counted).any() | ~counted.any(), Status.COLLINEAR),
+            (accurate, Status.LOST_DIGITS),
         )
         se, end = (
             scale * root_of(jnp.maximum(variance, 0)),
@@ -192,10 +202,10 @@ class _Plan:
         )
         curve = Steps(sets.times.astype(w.dtype), values, se, end.astype(w.dtype))
         found = Curves(
+            status,
             curve,
             sets.at_risk(w),
             counted & ~regular,
-            status,
             self.names,
             self.title,
             self.survival,
@@ -215,8 +225,8 @@ def _sandwich(
     x: Array,
     sets: RiskSets,
     histories: Histories | None,
-) -> Array:
-    """At each slot, the sum over the subjects of their squared influences so far.
+) -> tuple[Array, Array]:
+    """At each slot, the sum over the subjects of their squared influences, and of what cancels.
 
     While a row is at risk its influence is `level - z @ path(t)`, for its products z of covariates
     and a path that all rows share. So the squares expand into running sums.
@@ -232,7 +242,7 @@ def _sandwich(
 
     done = jnp.minimum(sets.slot, sets.last)
     finished = sets._replace(slot=done).failing(gained * (2 * before + gained))
-    active = sets._replace(last=done).at_risk
+    active = partial(sets._replace(last=done).at_risk, forwards=True)
 
     def by_product(item: tuple[Array, Array]) -> Array:
         column, along = item
@@ -240,7 +250,8 @@ def _sandwich(
         return along * (squares - 2 * active(column[:, None] * level))
 
     varying = total(by_product, (z.T, jnp.moveaxis(path, 2, 0)))
-    return jnp.cumsum(finished, axis=0) + active(level**2 - before**2) + varying
+    cancelled = jnp.cumsum(sets._replace(slot=sets.first).failing(level**2), axis=0)
+    return jnp.cumsum(finished, axis=0) + active(level**2 - before**2) + varying, cancelled
 
 
 def independence_test(
@@ -274,7 +285,7 @@ def independence_test(
 
 @jax.jit
 def _squared_z(columns: Array, sets: RiskSets, subjects: Array) -> Array:
-    x, z = jnp.split(Design.of(columns).x, [columns.shape[1]], axis=1)
+    x, z = jnp.split(Design.of(columns, jnp.ones(len(columns))).x, [columns.shape[1]], axis=1)
     inverses = inverse_grams(x, jnp.ones_like(z[:, 0]), sets, ridge=1e-9)[0]
     steps, slopes = regress(inverses, sets.failing(x)), regress(inverses, sets.at_risk(x * z))
     own = sets.event * (z[:, 0] - (x * slopes[jnp.where(sets.event, sets.slot, 0)]).sum(axis=1))

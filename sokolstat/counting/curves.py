@@ -27,10 +27,10 @@ class Steps(eqx.Module):
 class Curves(Fit):
     """Estimates that step at event times. They have a last axis if there are several curves."""
 
+    status: Array
     steps: Steps
     at_risk: Float[Array, " slots"]
     singular: Bool[Array, " slots"]  # times whose step could not be estimated, and is left out
-    status: Array
     names: tuple = eqx.field(static=True)
     title: str = eqx.field(static=True)
     survival: bool = eqx.field(static=True, default=False)
@@ -71,7 +71,7 @@ class Curves(Fit):
 
         def value(curve: Array, origin: float) -> Array:
             found = jnp.where((place == 0)[..., None], origin, jnp.asarray(curve)[place - 1])
-            return self._shaped(jnp.where((t > steps.end)[..., None], jnp.nan, found))
+            return self._shaped(jnp.where((self.ok & (t <= steps.end))[..., None], found, jnp.nan))
 
         estimate, se = value(steps.values, self.survival), value(steps.se, 0)
         return Interval(estimate, se, *self._limits(estimate, se, level), level, self.title)

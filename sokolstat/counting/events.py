@@ -28,7 +28,7 @@ class Events(Fit):
     Args:
         times: in any order, with ties allowed; or a dictionary of each type's times.
         marks: each event's type, as a label or a position among the `names`.
-        names: the types; by default the sorted labels, or the positions up to the largest.
+        names: the types; by default the sorted labels.
     """
 
     times: Float[Array, "*paths events"]
@@ -83,6 +83,16 @@ class Events(Fit):
         """The number of events of each type, along a last axis."""
         of_type = self.marks[..., None] == np.arange(len(self.names))
         return (of_type & (self.times < np.inf)[..., None]).sum(axis=-2)
+
+    def __getitem__(self, index: Any) -> "Events":
+        """Some paths of a batch."""
+        if self.times.ndim != 2 or self.status.ndim:
+            raise ValueError("Only events simulated with paths= can be indexed.")
+        return Events.unchecked(
+            **vars(self) | {"times": self.times[index], "marks": self.marks[index]}
+        )
+
+    __iter__ = None
 
     def __repr__(self) -> str:
         size = self._obstacle() or f"{self.counts.sum()} events of {len(self.names)} types"
@@ -164,6 +174,8 @@ def record_of(events: Any, names: tuple) -> Record:
     """The paths with these types, padded so that paths of like length share compiled code."""
     many = as_paths(events)
     xp: Any = jnp if is_traced(many) else np
+    fullest = sorted(many, key=lambda one: -len(one.names))
+    places = _positions(tuple(dict.fromkeys(x for one in fullest for x in one.names)), names)
     size = max(x.times.shape[-1] for x in many) + 1
     size, parts = size if xp is jnp else roomy(size), []
     for one in many:
@@ -176,7 +188,9 @@ def record_of(events: Any, names: tuple) -> Record:
             ((0, 0), (0, size - times.shape[1])),
             *map(xp.asarray, (one.start, one.end)),
         )
-        marks = xp.where(times < np.inf, xp.asarray(_positions(one.names, names))[marks], -1)
+        marks = xp.where(
+            times < np.inf, xp.asarray([places[x] for x in one.names], np.int32)[marks], -1
+        )
         until = xp.minimum(xp.pad(times, padding, constant_values=np.inf), end)
         since = xp.concatenate([xp.full_like(until[:, :1], start), until[:, :-1]], axis=1)
         valid = xp.full(len(times), xp.asarray(one.status) == 0)
@@ -184,11 +198,12 @@ def record_of(events: Any, names: tuple) -> Record:
     return jax.tree.map(lambda *leaves: xp.concatenate(leaves), *parts)
 
 
-def _positions(ours: tuple, names: tuple) -> np.ndarray:
+def _positions(ours: tuple, names: tuple) -> dict:
     """Where the events' types stand among a model's: by name, or else by position."""
     if set(ours) <= set(names):
-        return np.array([names.index(name) for name in ours], np.int32)
-    numbered = ours == tuple(range(len(ours))) or names == tuple(range(len(names)))
-    if len(ours) != len(names) or not numbered:
+        return {name: names.index(name) for name in ours}
+    if set(ours) <= set(range(len(names))):
+        return {name: name for name in ours}
+    if len(ours) != len(names) or names != tuple(range(len(names))):
         raise ValueError(f"The events have the types {ours}, but the process has {names}.")
-    return np.arange(len(ours), dtype=np.int32)
+    return {name: j for j, name in enumerate(ours)}

@@ -119,7 +119,8 @@ def _features(decay: Array, record: Record, d: int) -> Array:
         return (counts - spent + (jnp.arange(d) == mark), seen), jnp.stack([decay * seen, spent])
 
     def path(rows: tuple) -> Array:
-        return lax.scan(advance, (jnp.zeros(d, gaps.dtype),) * 2, rows)[1]
+        none = jnp.zeros(d, gaps.dtype)
+        return lax.scan(advance, (none, none), rows)[1]
 
     return lax.map(path, (lost, gaps > 0, record.marks)).reshape(-1, 2, d)
 
@@ -204,8 +205,9 @@ class _Guess(eqx.Module):
 
     def __call__(self, task: Task) -> tuple[Array, Array]:
         d, length = len(task.problem.names), task.problem.record.marks.shape[1]
+        since, until, marks, valid = task.problem.record
         first = np.s_[: max(PILOT_EVENTS // length, 1), :PILOT_EVENTS]
-        record = Record(*(x[first] for x in task.problem.record[:3]), task.problem.record.valid)
+        record = Record(since[first], until[first], marks[first], valid)
         gaps, marks = task.problem.on(record).intervals
         of_type = (marks[:, None] == jnp.arange(d)).astype(gaps.dtype)
         rates = (of_type.sum(axis=0) + 0.5) / gaps.sum()

@@ -80,12 +80,11 @@ def certify(process: CountingProcess) -> Verdict:
     found = growth.growth(intensity, args, (growth.TIME, *bounds))
     if found.high < 0:
         raise ValueError("The intensity is negative.")
+    given = "The intensity is not negative, and" if found.low >= 0 else "If it is never negative,"
     if found.high < np.inf and found.most < np.inf:
-        return Verdict("proved", f"The intensity is bounded, by {found.high:.4g}.")
+        return Verdict("proved", f"{given} it is bounded, by {found.high:.4g}.")
     if found.most <= (1 if counted else 0):
-        return Verdict(
-            "proved", "On bounded spans of time, the intensity is at most affine in the counts."
-        )
+        return Verdict("proved", f"{given} it is at most affine in the counts.")
     if counted and found.least > 1 and found.positive:
         return Verdict(
             "refuted",

@@ -98,7 +98,7 @@ def _power(a: Growth, y: float) -> Growth:
             else Growth()
         )
     with np.errstate(divide="ignore", over="ignore"):
-        low, high = sorted(np.power(np.array(a[:2], float), y))
+        low, high = sorted(np.power(np.abs(a[:2], dtype=float), y))
     least, most = sorted([y * a.least, y * a.most])
     return Growth(low, high, most, least, a.positive)
 
@@ -117,7 +117,7 @@ def _log(a: Growth) -> Growth:
     if not a.positive or a.most == INF or a.least == -INF:
         return Growth()
     with np.errstate(divide="ignore"):
-        return Growth(*np.log(np.array(a[:2], float)), 0 if a.most == a.least == 0 else SLOW)
+        return Growth(np.log(a.low), np.log(a.high), 0 if a.most == a.least == 0 else SLOW)
 
 
 def _largest(a: Growth, b: Growth) -> Growth:

@@ -1,5 +1,6 @@
 """Following a process along given events: its states, intensities and their integrals."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,6 +11,7 @@ from sokolstat.core.loops import choose
 from sokolstat.counting.events import Record
 from sokolstat.counting.integration import integrate
 
+PARTS = 32  # of the window, at least, in a quadrature
 PANELS = 8  # for each interval, at first
 
 
@@ -18,8 +20,10 @@ class Rates(Protocol):
 
     @property
     def initial(self) -> Any: ...
-    def update(self, state: Any, t: Array, mark: Array) -> Any: ...
-    def intensity(self, t: Array, state: Any) -> Array: ...
+    @property
+    def update(self) -> Callable[[Any, Array, Array], Any]: ...
+    @property
+    def intensity(self) -> Callable[[Array, Any], Array]: ...
 
     @property
     def steady(self) -> bool:
@@ -50,7 +54,9 @@ def states_of(rates: Rates, record: Record) -> tuple[Any, Any]:
     return jax.vmap(lambda rows: lax.scan(advance, (rates.initial,) * 2, rows)[1])(record[:3])
 
 
-def _integrals(rates: Rates, states: Any, since: Array, until: Array, panels: int) -> Array:
+def _integrals(
+    rates: Rates, states: Any, since: Array, until: Array, record: Record, panels: int
+) -> Array:
     shape, states = since.shape, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), states)
     since, until = since.ravel(), until.ravel()
     if rates.integral is not None:
@@ -64,14 +70,19 @@ def _integrals(rates: Rates, states: Any, since: Array, until: Array, panels: in
             t = jnp.where(until[k] > since[k], t, lax.stop_gradient(until.max()))
             return rates.intensity(t, jax.tree.map(lambda x: x[k], states))
 
-        found = integrate(integrand, since, until, panels * (len(since) + 128))
+        widest = (record.until[:, -1] - record.since[:, 0]).max() / PARTS
+        found = integrate(
+            integrand, since, until, widest, panels * (len(since) + 128) + 2 * PARTS * shape[0]
+        )
     return found.reshape(*shape, -1)
 
 
 def follow(rates: Rates, record: Record, panels: int) -> History:
     states, seen = states_of(rates, record)
     at_events = jax.vmap(jax.vmap(rates.intensity))(record.until, seen)
-    return History(states, at_events, _integrals(rates, states, record.since, record.until, panels))
+    return History(
+        states, at_events, _integrals(rates, states, record.since, record.until, record, panels)
+    )
 
 
 def _place(record: Record, times: Array) -> tuple[Array, Array]:
@@ -90,7 +101,9 @@ def integral_to(rates: Rates, record: Record, history: History, times: Array, pa
     """The integral from each path's start to each of `times`, or to its end if that is sooner."""
     place = _place(record, times)
     states, since = jax.tree.map(lambda x: x[place], (history.states, record.since))
-    partial = _integrals(rates, states, since, jnp.clip(times, since, record.until[place]), panels)
+    partial = _integrals(
+        rates, states, since, jnp.clip(times, since, record.until[place]), record, panels
+    )
     return (jnp.cumsum(history.integrals, axis=1) - history.integrals)[place] + partial
 
 

@@ -1,9 +1,11 @@
 """Local independence graphs: an arrow from j to i if i's intensity depends on j's past."""
 
+import dataclasses
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +24,9 @@ HISTORIES, LENGTH = 200, 100
 
 
 class LocalIndependence(Graph):
+    complete: bool = eqx.field(static=True, default=True)  # no arrow can be missing
+    exact: bool = eqx.field(static=True, default=True)  # none can be superfluous
+
     def separated(self, source: Any, target: Any, given: Any = ()) -> bool:
         """Whether the past of `source` tells nothing of the intensity of `target`, given others'.
 
@@ -46,6 +51,8 @@ class LocalIndependence(Graph):
         The treatment, the event and the censoring count as observed. The arrows must be causal.
         """
         replaced = self._mask(treatment) | self._mask(censoring)
+        if (replaced & self._mask(event)).any():
+            raise ValueError("The event must differ from the treatment and the censoring.")
         seen = replaced | self._mask(event) | self._mask(observed)
         free = ~seen[self.sources]
         hidden = Graph(self.sources[free], self.targets[free], self.names, "")
@@ -53,12 +60,19 @@ class LocalIndependence(Graph):
         for j in np.flatnonzero(~seen):
             reached = hidden._reached(np.arange(len(seen)) == j) & seen
             if (reached & replaced).any() and (reached & ~replaced).any():
-                cause = f"{self.names[j]!r} is not observed, and drives {self._named(np.flatnonzero(reached))}"
-                if (reached & self._mask(event)).any():
+                driven = self._named(np.flatnonzero(reached))
+                cause = f"{self.names[j]!r} is not observed, and drives {driven}"
+                if self.exact and (reached & self._mask(event)).any():
                     return Verdict("refuted", f"{cause}. It confounds the effect.")
                 doubt = Verdict("unknown", f"{cause}. It may confound the effect.")
         if doubt is not None:
             return doubt
+        if not self.complete and not seen.all():
+            return Verdict(
+                "unknown",
+                "No hidden common cause was seen, but this graph was probed and may lack arrows. "
+                "If you know them, list them.",
+            )
         return Verdict(
             "proved",
             "No hidden process drives both treatment or censoring and another observed process. "
@@ -81,11 +95,11 @@ def local_independence(model: Any, *, names: Any = None) -> LocalIndependence:
         return LocalIndependence.of(model.branching, model.names, TITLE)
     if isinstance(model, CountingProcess):
         rates, t = model._rates(), np.zeros((), model.dtype)
+        reads = seen = _probed(rates, _histories(len(model.names), model.dtype))
         if model.update is None:
             reads = dependence(partial(rates.intensity, quick=True), t, model.state)[0][:, 1:]
-        else:
-            reads = _probed(rates, _histories(len(model.names), model.dtype))
-        return LocalIndependence.of(reads, model.names, TITLE)
+        certainty = {"complete": model.update is None, "exact": np.array_equal(reads, seen)}
+        return dataclasses.replace(LocalIndependence.of(reads, model.names, TITLE), **certainty)
     arrows = list(model) if isinstance(model, Iterable) else [model]
     if not all(isinstance(arrow, tuple | list) and len(arrow) == 2 for arrow in arrows):
         raise ValueError("model must be a CountingProcess, or a list of pairs (source, target).")

@@ -33,28 +33,38 @@ class _Panels(NamedTuple):
 
 
 def integrate(
-    function: Callable[[Array, Array], Array], since: Array, until: Array, capacity: int
+    function: Callable[[Array, Array], Array],
+    since: Array,
+    until: Array,
+    widest: Array,
+    capacity: int,
 ) -> Array:
     """The integrals of the vector `function(k, t)` over each interval k, to about nine digits.
 
-    They are NaN if that takes more than `capacity` panels. The panels are not differentiated.
+    No panel is wider than `widest`, so that a feature a tenth as wide is seen. The integrals are
+    NaN if they take more than `capacity` panels. The panels are not differentiated.
     """
     count, dtype, eps = len(since), since.dtype, jnp.finfo(since.dtype).eps
-    nodes = _NODES.clip(4 * eps, 1 - 4 * eps).astype(dtype)  # an intensity may be infinite at zero
+    nodes = _NODES.clip(4 * eps, 1 - 4 * eps).astype(
+        dtype
+    )  # an intensity may be infinite at an end
 
     def rule(panel: _Panels) -> tuple[Array, Array]:
         span = until[panel.owner] - since[panel.owner]
-        times = since[panel.owner] + span * (panel.left + panel.width * nodes)
+        least = lax.stop_gradient(jnp.minimum(2 * eps * jnp.abs(since[panel.owner]), span))
+        times = since[panel.owner] + jnp.maximum(span * (panel.left + panel.width * nodes), least)
         values = jax.vmap(function, (None, 0))(panel.owner, times) * span * panel.width
-        return _WEIGHTS.astype(dtype) @ values, _ERROR.astype(dtype) @ values
+        return values.T @ _WEIGHTS.astype(dtype), values.T @ _ERROR.astype(dtype)
 
     def refine(state: tuple[_Panels, Array, Array]) -> tuple[_Panels, Array, Array]:
         panels, judged, used = state
         index = judged + jnp.arange(BATCH)
         batch = _Panels(*(x[jnp.minimum(index, used - 1)] for x in panels))
         value, error = lax.stop_gradient(jax.vmap(rule)(batch))
-        split = (jnp.abs(error) > eps**0.45 * (0.01 + jnp.abs(value))).any(axis=1) & (index < used)
-        split &= batch.width > 4 * eps * batch.left
+        begin, span = since[batch.owner], (until - since)[batch.owner]
+        rough = (jnp.abs(error) > eps**0.45 * (0.01 + jnp.abs(value))).any(axis=1)
+        resolved = span * batch.width > 16 * eps * jnp.abs(begin + span * batch.left)
+        split = (rough | (span * batch.width > widest)) & resolved & (index < used)
         places = jnp.where(split, used + 2 * jnp.cumsum(split) - 2, capacity)
         panels = panels._replace(width=panels.width.at[jnp.where(split, index, capacity)].set(0))
         for half in (0, 1):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
@@ -47,11 +47,14 @@ class RiskSets(NamedTuple):
         before = np.searchsorted(self.times, stop).clip(self.first).astype(np.int32)
         return self._replace(last=np.where(rows, before, self.last))
 
-    def at_risk(self, values: Array) -> Array:
-        """For each slot, the sum of the values of the rows at risk."""
+    def at_risk(self, values: Array, *, forwards: bool = False) -> Array:
+        """For each slot, the sum of the values of the rows at risk.
+
+        It has the rounding errors of the rows that enter later; or `forwards`, that left earlier.
+        """
         values = (values.T * (self.first < self.last)).T
         changes = _totals(values, self.last) - _totals(values, self.first)
-        return jax.lax.cumsum(changes, reverse=True)[1:]
+        return jnp.cumsum(-changes, 0)[:-1] if forwards else lax.cumsum(changes, reverse=True)[1:]
 
     def failing(self, values: Array) -> Array:
         """For each head, the sum of the values of the rows with an event then."""
@@ -81,7 +84,7 @@ class Histories(NamedTuple):
     @classmethod
     def of(cls, subject: Any, start: Any, stop: Any) -> "Histories":
         xp: Any = jnp if is_traced(subject, start, stop) else np
-        order = xp.lexsort((stop, start, subject))
+        order, subject = xp.lexsort((stop, start, subject)), xp.asarray(subject)
         return cls(order, xp.searchsorted(subject[order], subject[order]))
 
     def earlier(self, values: Array) -> Array:
@@ -145,13 +148,26 @@ def read(
         keys = listed_keys or [key for key in table or () if key not in named.values()]
         rest = data if table is None else {key: table[key] for key in keys}
         x, names = read_columns(rest, dtype)
+        if copies := [
+            key
+            for key in names or ()
+            if any(key == getattr(roles[role], "name", None) for role in ("stop", "event"))
+        ]:
+            raise ValueError(
+                f"The columns {copies} of X are the outcome. Give them by name, or drop them."
+            )
     shapes = {role: column.shape for role, column in columns.items()}
     if set(shapes.values()) != {(len(x),)} or not rows:
         raise ValueError(f"Every column must have the same rows, but X has {len(x)} and {shapes}.")
-    found = Intervals(
-        x, *(_numbers(columns, role, rows, dtype) for role in _DEFAULTS), _subject(columns)
-    )
+    numbers = {role: _numbers(columns, role, rows, dtype) for role in _DEFAULTS}
+    found = Intervals(x, **numbers, subject=_subject(columns))
     _require_sound(found, names)
+    if found.subject is None:
+        return found, names
+    overlapping = _overlapping(found)
+    refuse_rows(overlapping, "A subject's intervals overlap in {}. Each covers (start, stop].")
+    if is_traced(overlapping):
+        found = found._replace(event=jnp.where(overlapping, jnp.nan, found.event))
     return found, names
 
 
@@ -190,12 +206,12 @@ def _require_sound(rows: Intervals, names: Names) -> None:
         "There is an event but no time at risk in {}, where start equals stop. Move the start "
         "back, or give the event to the row before.",
     )
-    if rows.subject is None or is_traced(rows.subject, start, stop):
-        return
-    order = np.lexsort((start, rows.subject))
-    order = order[(start < stop)[order]]
-    earlier, later = order[:-1], order[1:]
-    clash = (rows.subject[earlier] == rows.subject[later]) & (start[later] < stop[earlier])
-    overlapping = np.zeros(len(stop), bool)
-    overlapping[earlier[clash]] = overlapping[later[clash]] = True
-    refuse_rows(overlapping, "A subject's intervals overlap in {}. Each covers (start, stop].")
+
+
+def _overlapping(rows: Intervals) -> Any:
+    xp: Any = jnp if is_traced(rows.subject, rows.start, rows.stop) else np
+    empty = xp.asarray(rows.start >= rows.stop)
+    order = xp.lexsort((rows.start, rows.subject, empty))
+    subject, start, stop = (xp.asarray(x)[order] for x in (rows.subject, rows.start, rows.stop))
+    clash = (subject[:-1] == subject[1:]) & (start[1:] < stop[:-1]) & ~empty[order][1:]
+    return (xp.pad(clash, (0, 1)) | xp.pad(clash, (1, 0)))[xp.argsort(order)]

@@ -14,7 +14,7 @@ from sokolstat.core.report import Report, Summary, Table
 from sokolstat.core.staging import Staged, stage
 from sokolstat.counting import history
 from sokolstat.counting.events import Events, Record, as_paths
-from sokolstat.counting.process import CountingProcess, Rates, Vector
+from sokolstat.counting.process import CountingProcess, Rates, Vector, compensated
 
 
 class Weights(Report):
@@ -60,7 +60,7 @@ class _Pair(NamedTuple):
 
     new: Rates
     old: Rates
-    order: Array  # the place among the new types of each old one
+    order: Any  # the place among the new types of each old one
 
     @property
     def initial(self) -> tuple:
@@ -118,6 +118,12 @@ def _ratio(pair: _Pair, record: Record, times: Array, panels: int) -> tuple:
     found = history.follow(pair, record, panels)
     integrals = history.integral_to(pair, record, found, times, panels)
     new, old, entropy, orphaned = (x.sum(axis=-1) for x in jnp.split(integrals, 4, axis=-1))
+    # A closed form may know of features that are too narrow for quadrature.
+    renamed = record._replace(marks=jnp.where(record.marks >= 0, pair.order[record.marks], -1))
+    new, old = (
+        total if rates.integral is None else compensated(rates, seen, times, panels).sum(axis=-1)
+        for total, rates, seen in ((new, pair.new, renamed), (old, pair.old, record))
+    )
     top, bottom = (
         history.of_type(x, record.marks, 1) for x in jnp.split(found.at_events, 4, -1)[:2]
     )
@@ -153,8 +159,15 @@ class _Integrated(NamedTuple):
         return self.rates.steady and not self.integrand.used[0]
 
     @property
-    def integral(self) -> None:
-        return None
+    def integral(self) -> Callable | None:
+        if (closed := self.rates.integral) is None or self.integrand.used[0]:
+            return None
+
+        def integral(since: Array, until: Array, state: Any) -> Array:
+            size, total = self.integrand(until, state), closed(since, until, state)
+            return jnp.concatenate([size, size * total, size**2 * total])
+
+        return integral
 
     def update(self, state: Any, t: Array, mark: Array) -> Any:
         return self.rates.update(state, t, mark)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from sokolstat.core.graphs import distinct_names
-from sokolstat.core.loops import is_traced, roomy
+from sokolstat.core.loops import is_traced, roomy, without_derivative
 from sokolstat.core.options import count, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.staging import Staged, require_in_range, stage
@@ -25,6 +25,10 @@ TRACED_CAPACITY = 1024
 MOST_EVENTS = 10**7  # in one path
 MOST_SLOTS = 2 * 10**8  # in all
 MOST_PANELS = 2048  # for each interval
+_WHOLE = (
+    "Simulated events have no derivative, since their number is whole. Differentiate the weights "
+    "of ss.counting.likelihood_ratio instead, or use jax.lax.stop_gradient."
+)
 
 
 class Rates(NamedTuple):
@@ -62,7 +66,7 @@ class Vector:
         value = jnp.atleast_1d(jnp.asarray(value, t.dtype))
         if value.shape != (size := len(self.names),):
             raise ValueError(
-                f"The intensity must have shape {(size,)}, got {value.shape}. names= gives the types."
+                f"The intensity has shape {value.shape}, but names= gives {size} types."
             )
         return value
 
@@ -161,7 +165,7 @@ class CountingProcess(eqx.Module):
         if self.bound is None and not self._rates().steady:
             raise ValueError("The intensity depends on t, so simulation needs bound=.")
         inputs = self._rates(), read_window(start, end, self.dtype), jax.random.split(key, paths)
-        return _without_derivatives(inputs) if is_traced(inputs) else inputs
+        return without_derivative(_WHOLE, inputs) if is_traced(inputs) else inputs
 
     def simulate(
         self,
@@ -232,7 +236,7 @@ class CountingProcess(eqx.Module):
 
     def compensator(self, events: Any, t: Any) -> Array:
         """The integral of each rate up to the times `t`. The counts less it are martingales."""
-        return self._along(_compensator, self._rates(), events, t)
+        return self._along(compensated, self._rates(), events, t)
 
 
 def with_panels(run: Callable[[int], Any], rates: history.Rates) -> tuple[Any, int]:
@@ -266,18 +270,5 @@ def _intensity(rates: Rates, record: Record, times: Array, panels: int) -> Array
     return history.intensities(rates, record, times)
 
 
-def _compensator(rates: Rates, record: Record, times: Array, panels: int) -> Array:
+def compensated(rates: Rates, record: Record, times: Array, panels: int) -> Array:
     return history.integral_to(rates, record, history.follow(rates, record, panels), times, panels)
-
-
-@jax.custom_jvp
-def _without_derivatives(inputs: Any) -> Any:
-    return inputs
-
-
-@_without_derivatives.defjvp
-def _refuse(primals: tuple, tangents: tuple) -> tuple:
-    raise ValueError(
-        "Simulated events have no derivative, since their number is whole. Differentiate the "
-        "weights of ss.counting.likelihood_ratio instead, or use jax.lax.stop_gradient."
-    )

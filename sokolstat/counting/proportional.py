@@ -16,7 +16,7 @@ from sokolstat.core.parameters import flatten, relabelled
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.report import Summary, Table, labels
 from sokolstat.core.status import FitError, Status, first_failure, peek
-from sokolstat.core.table import column_names
+from sokolstat.core.table import column_names, like_training
 from sokolstat.counting.intervals import RiskSets, read
 from sokolstat.estimation import Estimate, calling
 from sokolstat.estimation.coupled import Coupled
@@ -30,8 +30,8 @@ MOST_COVARIATES = 500
 class PartialLikelihood(Coupled):
     x: Array
     sets: RiskSets
-    efron: Array
-    sound: Array  # whether the rows are
+    efron: Any
+    sound: Any  # whether the rows are
     subject: Array | None = None
 
     def valid(self) -> Array:
@@ -105,6 +105,9 @@ class CoxFit(Estimate):
     def baseline(self, x: Any = 0.0) -> Table:
         """The cumulative hazard and the survival at each event time, for the covariates `x`."""
         self._require_one()
+        if hasattr(x, "columns"):
+            row = like_training(x, self.names, len(self.names), self.params.dtype)
+            x = row[0] if len(row) == 1 else row
         x = self.layout.spread(x, np.nan, "x", self.params.dtype)
         require(as_float(x, "x", x.dtype), "x", np.isfinite, "given for every covariate")
         hazard = np.asarray(_cumulative_hazard(self.task.problem, self.params, x))
@@ -147,11 +150,12 @@ def cox(
 ) -> CoxFit:
     """Maximise the partial likelihood of the intensity `h(t) exp(X b)`, on rows `(start, stop]`.
 
-    The estimates are differentiable in X and the weights.
+    The estimates are differentiable in X and positive weights.
 
     Args:
         X: the covariates. Columns that another argument names are not used.
-        weights: they count as repeated rows, except in a sandwich, where they are sampling weights.
+        weights: frequencies, except in a sandwich, where they are sampling weights. Efron's rule
+            counts a weighted row as one tie, as in R.
         subject: labels. With them the covariance is a sandwich over the G subjects, which is
             `G / (G - 1)` times R's. Without, it is the inverse information.
         ties: "efron" or "breslow".

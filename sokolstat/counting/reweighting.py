@@ -46,7 +46,7 @@ def _box(used: Array, dtype: np.dtype) -> Box:
 
 
 def partial_likelihood(x: Array, counts: Array, cause: Cause) -> PartialLikelihood:
-    return PartialLikelihood(counts * cause.exposed, x, cause.sets, np.True_, np.True_)  # pyright: ignore
+    return PartialLikelihood(counts * cause.exposed, x, cause.sets, np.True_, np.True_)
 
 
 @jax.jit
@@ -59,54 +59,63 @@ def by_cox(x: Array, counts: Array, cause: Cause, _: Array) -> Intensity:
     )
     loadings = jnp.stack([jnp.exp(scores), -jnp.ones_like(scores)], axis=1) * cause.exposed[:, None]
     curves = running(steps)
-
-    # Where many start at one time, the chance of starting is not the step itself. The row's own
-    # step is then taken back, since it did not pass that time without starting.
-    own = loadings * (curves[sets.last] - curves[jnp.where(sets.event, sets.slot, sets.last)])
-    fitted, marginal = jnp.where((own != 0).all(axis=1), jnp.abs(own).T, 1)
-    jumps = jnp.log(jnp.expm1(-marginal) / jnp.expm1(-fitted)) - fitted + marginal
+    own = curves[sets.last] - curves[sets.slot]
+    jumps = _jumps(loadings, curves, sets, jnp.exp(scores) * own[:, 0] / own[:, 1])
     return Intensity(loadings, curves, jumps, found.x, found.status)
+
+
+def _jumps(loadings: Array, curves: Array, sets: RiskSets, ratio: Array) -> Array:
+    """The log weights for starting, given the `ratio` of each row's fitted to the marginal rate.
+
+    Where many start at one time, the chance of starting is not the step itself. A row's own step
+    is taken back, since it did not pass that time without starting.
+    """
+    own = loadings * (curves[sets.last] - curves[jnp.where(sets.event, sets.slot, sets.last)])
+    marginal = -own[:, -1]
+    jumps = jnp.log(jnp.expm1(-marginal) / jnp.expm1(-marginal * ratio)) - own.sum(axis=1)
+    return jnp.where(marginal > 0, jumps, 0)
 
 
 @jax.jit
 def by_aalen(x: Array, counts: Array, cause: Cause, window: Array) -> Intensity:
     """`window` holds, for each row, the slots within the bandwidth of its stop."""
-    (x, to_user), w, sets = Design.of(x * cause.used), counts * cause.exposed, cause.sets
+    w, sets, ridge = counts * cause.exposed, cause.sets, float(jnp.finfo(x.dtype).eps) ** 0.45
+    x, to_user = Design.of(x * cause.used, w)
 
     def steps(x: Array) -> Array:
-        inverses = inverse_grams(x, w, sets, ridge=jnp.finfo(x.dtype).eps ** 0.45)[0]
+        inverses = inverse_grams(x, w, sets, ridge, actuarial=True)[0]
         return regress(inverses, sets.failing(w[:, None] * x))
 
     curves = running(jnp.hstack([steps(x), steps(x[:, :1])]))
     loadings = jnp.hstack([x, -x[:, :1]]) * cause.exposed[:, None]
-    near = loadings * (curves[window[1]] - curves[window[0]])
     # One step is merely a leverage, so the rates are compared over the window.
-    fitted, marginal = (
-        jnp.where(sets.event & (w > 0), x, 1) for x in (near[:, :-1].sum(axis=1), -near[:, -1])
-    )
-    status = first_failure((fitted > 0, Status.BAD_INTENSITY))
-    return Intensity(
-        loadings, curves, jnp.log(marginal / fitted), (to_user @ curves[-1, :-1])[1:], status
-    )
+    near = loadings * (curves[window[1]] - curves[window[0]])
+    ratio = jnp.where(sets.event & (w > 0), near[:, :-1].sum(axis=1) / -near[:, -1], 1)
+    jumps, status = _jumps(loadings, curves, sets, ratio), (ratio > 0, Status.BAD_INTENSITY)
+    return Intensity(loadings, curves, jumps, to_user[1:] @ curves[-1, :-1], first_failure(status))
 
 
 @jax.jit
-def at_entry(x: Array, counts: Array, treated: Array, used: Array) -> Array:
-    """The log weights for treatment at entry, by logistic regression with a weak ridge."""
-    x, sign = Design.of(x * used).x, jnp.where(treated, 1, -1)
+def at_entry(x: Array, timing: Array, counts: Array, treated: Array) -> Array:
+    """The log weights for treatment at entry, by logistic regressions with a weak ridge.
 
-    def terms(theta: Array, _: Array) -> Array:
-        return jnp.append(
-            counts * jax.nn.softplus(-sign * (x @ theta)), (theta[1:] / PRIOR) ** 2 / 2
-        )
+    Both have the functions of the time of entry in `timing`, and one has the covariates too.
+    """
+    sign, share = jnp.where(treated, 1, -1), (counts * treated).sum() / counts.sum()
 
-    objective = Losses(terms, jnp.zeros(1), jnp.ones_like)
-    theta = minimise(objective, 0 * x[0], None, _limits(x.dtype), careful=False).x
-    share = (counts * treated).sum() / counts.sum()
-    log_weights = jnp.log(jnp.where(treated, share, 1 - share)) + jax.nn.softplus(
-        -sign * (x @ theta)
-    )
-    return jnp.where((counts > 0) & (share > 0) & (share < 1), log_weights, 0)
+    def surprise(x: Array) -> Array:
+        design = sign[:, None] * Design.of(jnp.hstack([x, timing]), counts).x
+
+        def terms(theta: Array, _: Array) -> Array:
+            prior = (theta[1:] / PRIOR) ** 2 / 2
+            return jnp.append(counts * jax.nn.softplus(-design @ theta), prior)
+
+        objective = Losses(terms, jnp.zeros(1), jnp.ones_like)
+        found = minimise(objective, 0 * design[0], None, _limits(x.dtype), careful=False)
+        return jax.nn.softplus(-design @ found.x)
+
+    fitted, marginal = lax.map(surprise, jnp.stack([x, 0 * x]))
+    return jnp.where((counts > 0) & (share > 0) & (share < 1), fitted - marginal, 0)
 
 
 class Cohort(NamedTuple):
@@ -120,7 +129,7 @@ class Cohort(NamedTuple):
     arrivals: (
         Array  # the rows that hold an event time, by their first; then the last, which is empty
     )
-    count: Array  # of the event times
+    size: Array  # the number of event times
 
 
 class Trial(NamedTuple):
@@ -199,7 +208,7 @@ def trial(cohort: Cohort, counts: Array, log: tuple, cap: Array, errors: bool) -
 
     nobody = jnp.array(0), jnp.zeros((rows.shape[1], len(counts)), dtype)
     blank = [0 * counts] * 3, 0 * counts, jnp.zeros((len(curves), 11), dtype)
-    _, _, peak, table = lax.fori_loop(0, cohort.count, advance, (nobody, *blank))
+    _, _, peak, table = lax.fori_loop(0, cohort.size, advance, (nobody, *blank))
     sums = jnp.cumsum(table[:, :3], axis=0)
     values = sums.at[:, 1:].set(jnp.exp(sums[:, 1:]))
     se = root_of(table[:, 3:6]) * values.at[:, 0].set(1)

@@ -20,7 +20,7 @@ class Study(NamedTuple):
     causes: tuple[Cause, Cause]
     cohort: Cohort
     ends: np.ndarray  # the last time at risk without and with treatment
-    at_entry: np.ndarray  # the covariates of treatment
+    at_entry: tuple[np.ndarray, np.ndarray]  # treatment's covariates, and a spline of the start
     rows: np.ndarray  # the positions in the data as given
     names: tuple
     labels: np.ndarray  # of the subjects
@@ -40,6 +40,10 @@ def lay_out(
     """`drivers` holds the covariates of treatment and those of censoring."""
     if (table := frames.columns(data, "data")) is None:
         raise ValueError("data must be a data frame, or a dictionary of columns.")
+    if not all(
+        isinstance(x, str) for x in (*roles.values(), treated, "" if censored is None else censored)
+    ):
+        raise ValueError(f"Give {', '.join(roles)}, treated and censored as the names of columns.")
     names = list(dict.fromkeys([*drivers[0], *drivers[1]]))
     if clash := set(names) & {treated, censored, roles["event"], roles["stop"]}:
         raise ValueError(
@@ -76,7 +80,7 @@ def lay_out(
     times = np.unique(stop[event])
     if (work := len(times) * last.sum()) > MOST_WORK:
         raise ValueError(
-            f"Subjects times event times is {work:.3g}, and the limit is {MOST_WORK:.0e}. Round the times."
+            f"Subjects times event times is {work:.3g}, above {MOST_WORK:.0e}. Round the times."
         )
 
     size = roomy(len(order) + 1)
@@ -110,6 +114,8 @@ def lay_out(
         cause(lost, real & np.isin(on, on[lost]), event, [*drivers[1], treated]),
     )
     first = real & np.append(True, last[:-1])
+    knots = np.quantile(start[first], np.linspace(0, 1, 6), method="lower")
+    timing = np.clip(start[:, None], knots[:-1], knots[1:])
     cohort = _cohort(times, start, stop, event, subject, on, causes)
     return Study(
         x,
@@ -119,7 +125,7 @@ def lay_out(
         causes,
         cohort,
         ends,
-        np.isin(np.arange(len(names) + 1), np.arange(len(set(drivers[0])))),
+        (x[:, : len(set(drivers[0]))], timing),
         np.resize(order, size),
         (*names, treated),
         labels,

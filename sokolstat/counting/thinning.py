@@ -23,7 +23,8 @@ class Walker(NamedTuple):
 
 
 def _begin(rates: Any, window: tuple[Array, Array], key: Array) -> Walker:
-    return Walker(window[0], rates.initial, key, jnp.array(0, np.int32), first_failure())
+    status = first_failure((~jnp.isinf(rates.bound(window[0], rates.initial)[0]), Status.BAD_BOUND))
+    return Walker(window[0], rates.initial, key, jnp.array(0, np.int32), status)
 
 
 def _next_event(rates: Any, end: Array, walker: Walker) -> Walker:

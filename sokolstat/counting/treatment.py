@@ -13,7 +13,7 @@ from sokolstat.core.options import count, positive, require_choice, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.core.resampling import unit_counts
-from sokolstat.core.status import FitError, Status
+from sokolstat.core.status import FitError, Status, first_failure
 from sokolstat.counting import reweighting
 from sokolstat.counting.curves import Curves, Steps
 from sokolstat.counting.proportional import explain
@@ -21,6 +21,7 @@ from sokolstat.counting.reweighting import Intensity, Trial
 from sokolstat.counting.study import Study, lay_out
 
 CAUSES = "treatment", "censoring"
+FEWEST = 5
 EXTREME = 20.0  # a weight, or the factor by which treatment is rarer for some than for most
 
 
@@ -56,7 +57,7 @@ class TreatmentEffect(Report):
     facts: tuple = eqx.field(static=True)
 
     def __repr__(self) -> str:
-        return f"TreatmentEffect({len(self.weights.subjects)} subjects, {len(self.weights.times)} event times)"
+        return f"TreatmentEffect({len(self.weights.subjects)} subjects)"
 
     def _table(self, times: np.ndarray) -> Table:
         columns: dict[str, Any] = {"time": times}
@@ -82,8 +83,8 @@ class TreatmentEffect(Report):
         table = Table(**{key: x for key, x in shown if "treated_" not in key})
         worst = weights.peaks.argmax()
         notes = [
-            "effect is the cumulative hazard with treatment less that without; untreated and treated "
-            f"are survival. {self.effect.note} Limits are pointwise at 95%.",
+            "effect is the cumulative hazard with treatment less that without; untreated and "
+            f"treated are survival. {self.effect.note} Limits are pointwise at 95%.",
             f"Weights run from {weights.least.min():.3g} to {weights.largest.max():.3g}, and their "
             f"mean from {weights.mean.min():.3g} to {weights.mean.max():.3g}.",
             "The effect is causal only if the covariates hold every common cause of treatment or "
@@ -92,12 +93,19 @@ class TreatmentEffect(Report):
         if weights.peaks[worst] > EXTREME:
             notes.append(
                 f"Extreme weights: {(weights.peaks > EXTREME).sum()} subjects exceed {EXTREME:g}, "
-                f"most of all {weights.subjects[worst]}. Check the models, or compare with truncate=."
+                f"most of all {weights.subjects[worst]}. Check the models, or try truncate=."
+            )
+        if np.abs(np.log(weights.mean)).max() > np.log(1.5):
+            notes.append("The mean weight should stay near one. Far from it, doubt the models.")
+        if len(thin := weights.times[both & (weights.effective_sizes.min(axis=1) < FEWEST)]):
+            notes.append(
+                f"At {len(thin)} event times, the last at {thin[-1]:.4g}, an arm has effectively "
+                f"fewer than {FEWEST} at risk. Steps there are unreliable, and so are their errors."
             )
         if weights.positivity < 1 / EXTREME:
             notes.append(
-                f"Positivity is doubtful: some start treatment at {weights.positivity:.2g} times the "
-                "usual rate, so the data say little of their fate under it."
+                f"Positivity is doubtful: some start treatment at {weights.positivity:.2g} times "
+                "the usual rate, so the data say little of their fate under it."
             )
         if skipped := int(np.asarray(self.effect.singular)[: len(both)][both].sum()):
             notes.append(
@@ -154,6 +162,7 @@ def treatment_effect(
     """
     require_choice(model, "model", ("cox", "additive"))
     if count(bootstrap, "bootstrap", 0):
+        count(bootstrap, "bootstrap", 2)
         require_key(key, "The bootstrap")
     if bandwidth is not None and model == "cox":
         raise ValueError('bandwidth goes with model="additive".')
@@ -189,7 +198,7 @@ def treatment_effect(
                 draws.append(reweighting.trial(study.cohort, counts, log, cap, False).values)
         found, note = _bootstrapped(found, draws, bootstrap)
 
-    size = int(study.cohort.count)
+    size = int(study.cohort.size)
     times, subjects = study.cohort.sets.times[:size], len(study.labels)
     spread = *found.weights[:size].T, found.sizes[:size], study.labels, found.peak[:subjects]
     return TreatmentEffect(
@@ -222,7 +231,7 @@ def _weights(
         fits.append(fit)
     entry, on = np.zeros_like(rows), study.cohort.treated
     if on[study.first].any():
-        entry = reweighting.at_entry(study.x, rows * study.first, on, study.at_entry)
+        entry = reweighting.at_entry(*study.at_entry, rows * study.first, on)
     return fits, reweighting.log_weights(study.cohort, study.causes, tuple(fits), entry)
 
 
@@ -232,16 +241,16 @@ def _require_fitted(study: Study, fits: list[Intensity], counts: np.ndarray, mod
             continue
         if model == "additive":
             who = study.labels[study.subject[~np.isfinite(fit.jumps)]].tolist()
-            why = f'Its rate is not positive for the subjects {who[:8]}. Widen bandwidth=, or use model="cox".'
+            why = (
+                f"Its rate is not positive for subjects {who[:8]}. Widen bandwidth=, or use Cox's."
+            )
         else:
             used = np.asarray(cause.used)
             problem = reweighting.partial_likelihood(study.x[:, used], counts[study.subject], cause)  # pyright: ignore
             why = explain(
                 problem, np.asarray(fit.coefficients)[used], labels(study.names)[used], study.rows
             )
-        raise FitError(
-            status, None, f"The model of {name} failed, so positivity is in doubt. {why}"
-        )
+        raise FitError(status, None, f"The model of {name} failed. {why}")
 
 
 def _bootstrapped(found: Trial, draws: list, replicates: int) -> tuple[Trial, str]:
@@ -253,7 +262,7 @@ def _bootstrapped(found: Trial, draws: list, replicates: int) -> tuple[Trial, st
         )
     if failed := replicates - len(draws):
         warnings.warn(f"{failed} of {replicates} bootstrap refits failed.", stacklevel=3)
-    note = f"Standard errors are from {len(draws)} resamples of the subjects, with the weights refitted."
+    note = f"Standard errors are from {len(draws)} resamples, each with its own weights."
     return found._replace(se=np.std(draws, axis=0, ddof=1)), note
 
 
@@ -263,8 +272,8 @@ def _arms(study: Study, found: Trial, note: str) -> Arms:
         steps = Steps(times, found.values[:, j : j + 1], found.se[:, j : j + 1], np.array(end))  # pyright: ignore
         skipped = (sizes == 0).any(axis=1) & (j == 0)
         return Curves(
-            steps, sizes.sum(axis=1), skipped, np.zeros((), np.int32), (name,), title, j > 0, note
-        )  # pyright: ignore
+            first_failure(), steps, sizes.sum(axis=1), skipped, (name,), title, j > 0, note
+        )
 
     return Arms(
         curve(0, "effect", "Cumulative effect of treatment", study.ends.min(), found.sizes),
@@ -287,10 +296,10 @@ def _facts(study: Study, model: str) -> tuple[str, ...]:
     entered = int(study.cohort.treated[study.first].sum())
     names = labels(study.names)
     return (
-        f"{len(study.labels)} subjects: {entered} entered on treatment, {started} started it, {lost} "
-        f"were censored and {int(study.cohort.sets.event.sum())} had the event.",
+        f"{len(study.labels)} subjects: {entered} entered on treatment, {started} started it, "
+        f"{lost} were censored and {int(study.cohort.sets.event.sum())} had the event.",
         *(
-            f"{'Cox' if model == 'cox' else 'Additive'} model of {name} on: {', '.join(names[cause.used]) or 'nothing'}."
+            f"{model.title()} model of {name} on {', '.join(names[cause.used]) or 'time alone'}."
             for name, cause in zip(CAUSES, study.causes, strict=True)
         ),
     )

@@ -40,12 +40,12 @@ class Candidate(NamedTuple):
 class CausalOrder(Fit):
     """`X = effects @ X + noise`, up to means. `effects[i, j] != 0` means that j drives i."""
 
+    status: Array
     candidate: Candidate
     oriented: Bool[Array, "p p"]  # the candidate's edges whose direction the data determine
     dependent: Bool[Array, "p p"]  # pairs whose noises are not independent, against the model
     identified: Bool[Array, " p"]  # variables with all their edges oriented and no such partner
     frequencies: Float[Array, "p p"] | None
-    status: Array
     columns: Names = eqx.field(static=True)
     method: str = eqx.field(static=True)
 
@@ -98,18 +98,17 @@ class CausalOrder(Fit):
         notes = ["Standard errors treat the order and the chosen edges as given."]
         if self.identified.all():
             verdict = f"Order, causes first: {', '.join(names[np.asarray(self.order)])}."
-            notes.append(
-                "Between variables that no path joins, no effect was found and the order is a guess."
-            )
+            notes.append("Between variables that no path joins, the order is a guess.")
         elif (dependent := np.asarray(self.dependent).any(axis=0)).any():
             verdict = (
                 f"No order is found: the noises of {', '.join(names[dependent])} are dependent. "
                 "There may be a hidden cause, a cycle or a nonlinear effect, or the search failed."
             )
         else:
+            unsure = ", ".join(names[~np.asarray(self.identified)])
             verdict = (
-                f"The order is not determined: the noises of {', '.join(names[~np.asarray(self.identified)])} "
-                "are too near Gaussian to tell cause from effect with these rows."
+                f"The order is not determined: the noises of {unsure} are too near Gaussian to "
+                "tell cause from effect with these rows."
             )
         title = {"direct": "DirectLiNGAM", "ica": "ICA-LiNGAM"}[self.method]
         return Summary(title, [verdict], edges, notes)
@@ -207,11 +206,11 @@ def _fit(method: str, names: Names, x: Array) -> CausalOrder:
     identified = ~(open_ | open_.T).any(axis=1) & (status == 0)
     units = data.scale[:, None] / data.scale
     candidate = Candidate(order, effects * units, se * units)
-    return CausalOrder(candidate, oriented, dependent, identified, None, status, names, method)
+    return CausalOrder(status, candidate, oriented, dependent, identified, None, names, method)
 
 
 def _verdict(noises: whitening.Blocks, ratios: Array, n: int) -> tuple[Array, Array, Array]:
-    """Which edges have a direction, from their t ratios, and which noises are dependent, or Gaussian."""
+    """Which edges have a direction, from their t ratios; which noises are dependent or Gaussian."""
     noises = evidence.without_outliers(noises)
     survey = evidence.Survey.of(noises)
     dependent = evidence.dependent(noises, survey, LEVEL, linear=True)

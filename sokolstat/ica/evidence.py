@@ -118,7 +118,7 @@ def dependent(sources: Blocks, survey: Survey, level: float, *, linear: bool = F
         return values @ values.T
 
     covariances = sources.mean(lambda *block: products(1, *block))
-    suspect = others & (covariances**2 > bound * (1 + added + added.T))
+    suspect = jnp.where(others, covariances**2 > bound * (1 + added + added.T), False)
 
     def confirm(values: Array) -> Array:
         # The sample's own variance keeps heavy tails from raising false alarms.

@@ -98,20 +98,20 @@ class _Descent(NamedTuple):
     memory: Any
     travelled: Array  # the sum of the steps, in the preconditioner's units
     length: Array
-    count: Array
+    steps: Array
 
 
 def _descend(white: Blocks, start: Point, tolerance: Array) -> Point:
     import optax
 
-    root, inverse_hessian = jnp.sqrt(start.curvature), optax.scale_by_lbfgs(10, False)
+    root = jnp.sqrt(start.curvature)
+    inverse_hessian: Any = optax.scale_by_lbfgs(10, scale_init_precond=False)
     zero, one = jnp.zeros_like(root), jnp.ones((), root.dtype)
     fresh = inverse_hessian.init(zero)
 
     def step(state: _Descent) -> _Descent:
         gradient = state.point.gradient(state.signs) / root
         direction, memory = inverse_hessian.update(gradient, state.memory, state.travelled)
-        direction = jnp.asarray(direction)
         downhill = (jnp.vdot(direction, gradient) > 0) & (memory.weights_memory >= 0).all()  # pyright: ignore
         direction, memory = choose(
             downhill, (direction, memory), inverse_hessian.update(gradient, fresh, state.travelled)
@@ -120,14 +120,14 @@ def _descend(white: Blocks, start: Point, tolerance: Array) -> Point:
         trial = _visit(white, _turned(move / root, state.point.rotation))
         # The slopes at both ends tell a fall more finely than the values could.
         fell = jnp.vdot(1.2 * trial.gradient(state.signs) / root + gradient, move) < 0
-        signs = jnp.where(state.count < SIGN_CHANGES, trial.signs, state.signs)
+        signs = jnp.where(state.steps < SIGN_CHANGES, trial.signs, state.signs)
         memory = choose((signs == state.signs).all(), memory, fresh)
-        taken = _Descent(trial, signs, memory, state.travelled + move, one, state.count + 1)
-        return choose(fell, taken, state._replace(length=state.length / 3, count=state.count + 1))
+        taken = _Descent(trial, signs, memory, state.travelled + move, one, state.steps + 1)
+        return choose(fell, taken, state._replace(length=state.length / 3, steps=state.steps + 1))
 
     def unfinished(state: _Descent) -> Array:
         angle = jnp.abs(state.point.gradient(state.signs) / root**2).max()
-        return (angle > tolerance) & (state.count < DESCENT_STEPS) & (state.length > 1e-6)
+        return (angle > tolerance) & (state.steps < DESCENT_STEPS) & (state.length > 1e-6)
 
     first = _Descent(start, start.signs, fresh, zero, one, jnp.array(0))
     return lax.while_loop(unfinished, step, first).point

@@ -23,7 +23,7 @@ from sokolstat.sde.linear_effects import Uncertainty
 
 class Errors(NamedTuple):
     se: Array
-    index: Array  # the flat positions of the free entries, padded
+    places: Array  # the flat positions of the free entries, padded
     cov: Array  # of those; zero in the padding
     status: Array
 
@@ -153,7 +153,7 @@ def in_user_units(
 def _uncertainty(problem: Problem, errors: Errors, diffusion: Array, inputs: Array) -> Uncertainty:
     """What each free entry moves in the process whose inputs stay at these levels."""
     units, (p, m), nodes = problem.units, problem.available.shape, problem.nodes
-    rows, columns = jnp.divmod(errors.index, m)
+    rows, columns = jnp.divmod(errors.places, m)
     levels, rate = (inputs - units.input_centre) / units.input_scale, units.scale / units.time
     constant = jnp.ones(m - p - 2 * len(levels), levels.dtype)
     at_origin = jnp.concatenate([-units.centre / units.scale, constant, levels, 0 * levels])
@@ -161,9 +161,9 @@ def _uncertainty(problem: Problem, errors: Errors, diffusion: Array, inputs: Arr
     moves = (rate[rows] * x[columns] for x in (slopes, at_origin))
     terms = rows, jnp.minimum(columns, p - 1), *moves
     if len(constant):
-        return Uncertainty(*terms, errors.cov)
+        return Uncertainty._make([*terms, errors.cov])
     # After a shared course, the constant is the mean of the noise over all the time observed.
     time = problem.rows * (nodes.share @ nodes.step) / nodes.share.sum()
     means = jnp.arange(p), jnp.arange(p), 0 * rate, rate
     joined = (jnp.concatenate(pair) for pair in zip(terms, means, strict=True))
-    return Uncertainty(*joined, jax.scipy.linalg.block_diag(errors.cov, diffusion / time))  # pyright: ignore
+    return Uncertainty._make([*joined, jax.scipy.linalg.block_diag(errors.cov, diffusion / time)])

@@ -19,7 +19,8 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
     """Draw a result, and return the matplotlib figure.
 
     Args:
-        result: any result, such as a network, a fit, a path, an effect or a graph.
+        result: any result, such as a network, a fit, a path, an effect or a graph; or a
+            dictionary of survival curves to compare.
         kind: for a network, "network" (the default), "drift" for a heat map, or "path". For a
             curve, "fit" (the default), "residuals", "normal" or "profile". For other estimates,
             "estimates" (the default) or "profile". For a linear path, "path" (the default), or its
@@ -59,7 +60,8 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
             "profile": fits.profiles,
         },
         Estimate: estimate,
-        counting.CoxFit: estimate,
+        counting.CoxFit: estimate
+        | {"estimates": partial(fits.estimates, label="log hazard ratio")},
         counting.ProcessFit: process,
         counting.HawkesFit: process,
         counting.Events: {"counts": events.counts},
@@ -86,13 +88,17 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
         SparseCovariance: {"structure": nuisance.covariance},
         ModelSet: {"terms": nuisance.model_set},
     }
+    several = list(result.values()) if type(result) is dict else []
+    if several and all(isinstance(one, counting.Curves) for one in several):
+        painters[dict] = {"curves": events.compared}
     if type(result) not in painters:
         known = ", ".join(cls.__name__ for cls in painters)
         raise ValueError(f"There is no picture of a {type(result).__name__}; try one of {known}.")
     kinds = painters[type(result)]
     if kind is not None and kind not in kinds:
         raise ValueError(f"kind must be one of {list(kinds)} for this result, got {kind!r}.")
-    result.summary()  # refuses a batch or a failed fit before a window opens
+    for one in several or [result]:
+        one.summary()  # refuses a batch or a failed fit before a window opens
 
     def canvas(width: float, height: float) -> Any:
         if figure is not None:

@@ -91,6 +91,17 @@ def curves(curves: Curves, canvas: Canvas) -> Any:
     return figure
 
 
+def compared(curves: dict[Any, Curves], canvas: Canvas) -> Any:
+    if any(len(one.names) > 1 for one in curves.values()):
+        raise ValueError("Only single curves can be drawn together.")
+    figure, [axes] = panels(canvas, 1, 6, 3.5)
+    for j, one in enumerate(curves.values()):
+        _steps(axes, one, color=f"C{j}")
+    name_lines(axes, list(axes.lines), labels(curves))
+    axes.set(title=f"{next(iter(curves.values())).title}, with 95% limits")
+    return figure
+
+
 def treatment(found: TreatmentEffect, canvas: Canvas) -> Any:
     figure, (effect, survival) = panels(canvas, 2, 4.5, 3.4)
     naive = {"band": False, "ls": "--", "lw": 0.9}
@@ -112,6 +123,9 @@ def trial_weights(found: TreatmentEffect, canvas: Canvas) -> Any:
     spread.fill_between(weights.times, weights.least, weights.largest, color=INK, alpha=0.15, lw=0)
     spread.plot(weights.times, weights.mean, color=INK)
     spread.set(xlabel="time", yscale="log", title="Weights at risk: mean and range")
+    spread.yaxis.set_major_formatter("{x:g}")
+    spread.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+    spread.yaxis.set_minor_formatter("")
     for size, name, color in zip(
         weights.effective_sizes.T, ("untreated", "treated"), (NEGATIVE, POSITIVE), strict=True
     ):

@@ -172,12 +172,12 @@ def intervals(axes: Any, labels: Any, estimates: Any, lower: Any, upper: Any) ->
     axes.invert_yaxis()
 
 
-def estimates(fit: Estimate, canvas: Canvas) -> Any:
+def estimates(fit: Estimate, canvas: Canvas, label: str = "estimate") -> Any:
     figure, [axes] = panels(canvas, 1, 5, min(1.5 + 0.2 * len(fit.names), 10))
     limits = (ravel(jax.tree.leaves(side)) for side in fit.confint())
     axes.axvline(0, color="grey", ls=":")
     intervals(axes, fit.names, fit.outcome.theta, *limits)
-    axes.set_xlabel("estimate, with 95% limits")
+    axes.set_xlabel(f"{label}, with 95% limits")
     return figure
 
 

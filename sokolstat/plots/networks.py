@@ -58,9 +58,9 @@ def _arrow(axes: Any, source: Any, target: Any, radius: float, **style: Any) -> 
 
 
 def _circle(effects: np.ndarray, names: np.ndarray, title: str, canvas: Canvas) -> Any:
-    """The variables on a circle, with an arrow from each driver to its target; no self-loops."""
+    """The variables on a circle, with an arrow from each driver to its target."""
     p, signed = len(names), effects.dtype != bool
-    effects = np.where(np.eye(p), 0, effects)
+    loops, effects = (np.diag(effects) != 0) & (not signed), np.where(np.eye(p), 0, effects)
     side = min(5 + p / 15, 12)
     figure = canvas(side, side)
     axes = figure.subplots()
@@ -68,6 +68,7 @@ def _circle(effects: np.ndarray, names: np.ndarray, title: str, canvas: Canvas) 
     places = np.column_stack([np.cos(angles), np.sin(angles)])
     radius = float(np.clip(60 / p, 1, 7))
     axes.scatter(*places.T, s=(2 * radius) ** 2, color=INK, zorder=3)
+    axes.scatter(*places[loops].T, s=(2.8 * radius) ** 2, facecolors="none", edgecolors=INK)
     for name, place, angle in zip(names[: p * (p <= MOST_LABELS)], places, angles, strict=False):
         if p <= 12:
             side_of = {-1: "right", 0: "center", 1: "left"}[int(np.sign(place[0].round(6)))]
@@ -75,7 +76,7 @@ def _circle(effects: np.ndarray, names: np.ndarray, title: str, canvas: Canvas) 
         else:
             turn = np.degrees(angle) + 180 * (place[0] < 0)
             style = {"ha": "right" if place[0] < 0 else "left", "rotation": turn, "size": 7}
-        offset = {"xytext": (radius + 6) * place, "textcoords": "offset points"}
+        offset = {"xytext": (radius + 6 + 4 * loops.any()) * place, "textcoords": "offset points"}
         axes.annotate(name, place, va="center", rotation_mode="anchor", **offset, **style, **PLAIN)
     for target, source in np.argwhere(effects):
         ends, effect = (places[source], places[target], radius), effects[target, source]
@@ -86,6 +87,8 @@ def _circle(effects: np.ndarray, names: np.ndarray, title: str, canvas: Canvas) 
         elif source < target:
             _arrow(axes, *ends, arrowstyle="-", linestyle="--", color="grey")
     keys = [Line2D([], [], color=POSITIVE), Line2D([], [], color=NEGATIVE)]
+    if loops.any():
+        axes.text(0, -1.4, "A ring marks dependence on its own past.", ha="center", size="small")
     if signed:
         axes.legend(keys, ["raises", "lowers"], loc="lower center", ncols=2, frameon=False)
     axes.set(xlim=(-1.3, 1.3), ylim=(-1.45, 1.3), aspect="equal", title=title)

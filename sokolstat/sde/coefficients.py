@@ -118,7 +118,8 @@ def _rows(value: Any, names: tuple, dtype: Any) -> Array:
     rows = {key: jnp.asarray(row, dtype) for key, row in value.items()}
     if len(shapes := {row.shape for row in rows.values()}) != 1:
         raise ValueError(f"The rows of a coefficient must have one shape, got {shapes or 'none'}.")
-    return jnp.stack([rows.get(key, jnp.zeros(*shapes, dtype)) for key in names])
+    zero = jnp.zeros(shapes.pop(), dtype)
+    return jnp.stack([rows.get(key, zero) for key in names])
 
 
 def _drift(value: Any, names: tuple, dtype: Any) -> Array:

@@ -72,7 +72,7 @@ def compare_generators(
         first: an `SDE` or an `OrnsteinUhlenbeck`.
         second: another, with the same names in any order.
         states: rows or `Paths` at which to compare. By default they are random, of sizes from 0.01
-            to 1,000, and half of them positive. Those where either model is not finite are left out.
+            to 1,000, and half of them positive. Those where a model is not finite are left out.
     """
     require_key(key, "Comparing generators")
     first, second = (x if isinstance(x, SDE) else x.as_sde() for x in (first, second))
@@ -95,7 +95,7 @@ def compare_generators(
     usable = np.isfinite(np.hstack(values)).all(axis=1)
     if not usable.any():
         raise ValueError("At no state are both models finite. Give states=.")
-    rows = [row for part in parts for row in _gaps(part, *parts[part], usable, labels(names))]
+    rows = [row for part in parts for row in _gaps(part, parts[part], usable, labels(names))]
     columns = [np.array(x) for x in zip(*rows, strict=True)] or [np.zeros(0, int)] * 5
     part, variables, ours, theirs, where = columns
     found = labels(part), labels(variables), ours, theirs, states[where]
@@ -108,8 +108,9 @@ def _scattered(key: Array, p: int, dtype: Any) -> np.ndarray:
     return draws * np.geomspace(0.01, 1000, STATES, dtype=dtype)[:, None]
 
 
-def _gaps(part: str, ours: Any, theirs: Any, slack: Any, usable: Any, names: Any) -> list[tuple]:
+def _gaps(part: str, values: tuple, usable: Any, names: Any) -> list[tuple]:
     """For each entry that differs: its variables, its two values and the state."""
+    ours, theirs, slack = values
     with np.errstate(invalid="ignore", divide="ignore"):
         excess = np.nan_to_num(np.abs(ours - theirs) / slack, posinf=1e30)
     excess[~usable] = 0
@@ -134,7 +135,7 @@ def _compare(models: list, states: Array, key: Array) -> tuple[Array, dict]:
 
     def at(item: tuple[Array, Array]) -> dict:
         drifts, covariances, jumps = zip(
-            *(_local(*model, item[0]) for model in models), strict=True
+            *(_local(item[0], *model) for model in models), strict=True
         )
         variance = jnp.diag(covariances[0] + covariances[1])
         spread = jnp.sqrt(jnp.outer(variance, variance))
@@ -159,7 +160,7 @@ def _compare(models: list, states: Array, key: Array) -> tuple[Array, dict]:
     return states, parts | {"level": (*pinned, rounding * jnp.abs(pinned[0]))}
 
 
-def _local(model: Dynamics, held: Array, levels: Array, order: Array, x: Array) -> tuple:
+def _local(x: Array, model: Dynamics, held: Array, _: Array, order: Array) -> tuple:
     """The drift, the covariance and the jumps' coefficients, in the first model's order."""
     x = jnp.zeros_like(x).at[order].set(x)
 

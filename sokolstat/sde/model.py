@@ -62,8 +62,7 @@ class SDE(Variables):
         names: Any,
         dtype: DTypeLike | None = None,
     ) -> None:
-        jumps = [jumps] if isinstance(jumps, Levy) else jumps
-        if not all(
+        if isinstance(jumps, Levy) or not all(
             isinstance(x, tuple | list) and len(x) == 2 and isinstance(x[1], Levy) for x in jumps
         ):
             raise ValueError(

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -13,12 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sokolstat.core.loops import is_traced, march
+from sokolstat.core.loops import is_traced, march, without_derivative
 from sokolstat.core.precision import as_float, require
 from sokolstat.core.staging import stage
 
 ROUNDS = 16  # derivatives in the jumps' sizes allow this many for each path and step, on average
 DRAWS = 4096  # of jumps, to compare two laws
+_WHOLE = (
+    "A path has no derivative in the rate of its jumps or in the times, since its number of jumps "
+    "is whole. Take differences with one key, or use jax.lax.stop_gradient."
+)
 
 
 def normal(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
@@ -150,7 +154,7 @@ class CompoundPoisson(Levy):
 
     def increments(self, key: Array, dt: Array, shape: tuple[int, int]) -> Array:
         timing, sizing = jax.random.split(key)
-        mean = _without_derivative(jnp.where(self.valid(), self.rate * dt, 0))
+        mean = without_derivative(_WHOLE, jnp.where(self.valid(), self.rate * dt, 0))
         # Most paths do not jump, so the jumps of all are counted and then dealt out among them.
         cells = math.prod(shape[self.sample.result.ndim :])
         parts = -(-cells // 1024)  # JAX's sampler is of single precision, so its mean is kept small
@@ -206,7 +210,8 @@ def _gamma(shape: tuple[int, int], key: Array, a: Array) -> Array:
 @_gamma.defjvp
 def _gamma_jvp(shape: tuple[int, int], primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     draws = _gamma(shape, *primals)
-    return draws, lax.random_gamma_grad(jnp.full_like(draws, primals[1]), draws) * tangents[1]
+    slopes = lax.random_gamma_grad(jnp.full_like(draws, primals[1]), draws)  # pyright: ignore
+    return draws, slopes * tangents[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -218,16 +223,3 @@ class _Jump:
         if not is_traced(first) and not np.array_equal(first, second):
             raise ValueError("sample must draw from its key with jax.random, and not with NumPy.")
         return jnp.asarray(first, self.dtype)
-
-
-@jax.custom_jvp
-def _without_derivative(mean: Array) -> Array:
-    return mean
-
-
-@_without_derivative.defjvp
-def _refuse(primals: tuple, tangents: tuple) -> NoReturn:
-    raise ValueError(
-        "A path has no derivative in the rate of its jumps or in the times, since its number of "
-        "jumps is whole. Take differences with one key, or use jax.lax.stop_gradient."
-    )

@@ -29,6 +29,7 @@ KEY = jax.random.key(0)
         (lambda t, n: (1 + n) * jnp.log(2 + n), "unknown"),
         (lambda t, n: (1 + n) * jnp.log(2 + n) ** 2, "unknown"),  # it explodes
         (lambda t, n: jnp.exp(n), "unknown"),
+        (lambda t, n: 1 / jnp.maximum(-jnp.minimum(1 - t, 0), (1 + n) ** -2), "unknown"),
         (lambda t, n: 1 / jnp.abs(1 - t), "unknown"),
         (lambda t, n: 1 / (1e-3 + 1 / (1 + n) ** 2) + 1 / jnp.exp(-n), "unknown"),
     ],
@@ -64,6 +65,7 @@ def test_analytic_certificates():
         bool(unknown[0])
 
 
+@pytest.mark.slow
 def test_the_explosive_example():
     explosive = CountingProcess(lambda t, n: (1 + n) ** 2)
     assert not existence.certify(explosive).proved
@@ -111,6 +113,14 @@ def test_graphs_are_read_from_models():
     roles = {"treatment": "treated", "censoring": "censored", "event": "event"}
     assert graph.reweighting(**roles, observed="ill").proved
     assert graph.reweighting(**roles).state == "refuted"
+
+
+def test_an_uncertain_arrow_settles_nothing():
+    counted = {"state": np.zeros(3), "update": lambda n, t, mark: n.at[mark].add(1)}
+    rare = CountingProcess(lambda t, n: jnp.ones(3) + (n[0] > 1000), names="UAD", **counted)
+    apart = CountingProcess(lambda t, n: jnp.arange(3)[(n > 0) * 1], names="UAD")
+    for model in (rare, apart):
+        assert local_independence(model).reweighting(treatment="A", event="D").state == "unknown"
 
 
 def test_hidden_causes_that_do_and_may_matter():

@@ -72,13 +72,36 @@ def test_likelihoods_equal_the_double_sum_with_ties_in_any_order():
         (lambda t, n: jnp.where(t > 1.234, 5, 1), lambda t: t + 4 * np.maximum(t - 1.234, 0)),
         (lambda t, n: 1 + jnp.sin(900 * t), lambda t: t + (1 - np.cos(900 * t)) / 900),
         (lambda t, n: 1e6 * jnp.exp(-1e6 * t), np.sign),
+        (lambda t, n: 1.0 * (abs(t - 1.53) < 0.01), lambda t: 0.02 * (t > 2)),
     ],
-    ids=["singular", "step", "fast", "surge"],
+    ids=["singular", "step", "fast", "surge", "bump"],
 )
 def test_the_compensator_controls_its_error(intensity, integral):
     times = np.array([0, 0.3, 1.0, 2.5, 3])
     found = CountingProcess(intensity).compensator(Events([1.0, 2.0], end=3), times)
-    assert_allclose(found[:, 0], integral(times), rtol=1e-8)
+    assert_allclose(found[:, 0], integral(times), rtol=1e-8, atol=1e-9)
+
+
+def test_a_renewal_intensity_may_be_infinite_after_each_event():
+    renewal = CountingProcess(
+        lambda t, last: 0.5 / jnp.sqrt(t - last), state=0.0, update=lambda last, t, mark: t
+    )
+    assert_allclose(renewal.compensator(Events([1.0, 5.0], end=9), 9.0), 5, rtol=1e-7)
+
+
+def test_weights_and_martingales_use_a_closed_integral():
+    def integral(since, until, n):
+        return until - since + (since < 0.3) * (until >= 0.3)
+
+    spiked, none = CountingProcess(lambda t, n: 1 + 0 * t, integral=integral), Events([], end=1)
+    assert_allclose(counting.likelihood_ratio(none, spiked, POISSON).log, -1)
+    assert_allclose(counting.martingale(spiked, none, 1.0).predictable, 2)
+
+
+def test_a_mark_means_the_same_in_every_path():
+    paths = [Events([1, 2, 3], [1, 1, 1], end=10), Events([1, 2], [1, 2], end=10)]
+    rates = CountingProcess(lambda t, n: np.exp([1, 0]), names=2)
+    assert_allclose(rates.loglik(paths) + 10 * (np.e + 1), [3, 1])
 
 
 def test_an_intensity_sees_only_earlier_events():
@@ -100,6 +123,7 @@ def test_a_bound_with_a_horizon_gives_the_exact_law():
     [
         (CountingProcess(lambda t, n: t, bound=lambda t, n: 0.0), {}, "BAD_BOUND"),
         (CountingProcess(lambda t, n: 9.0, bound=lambda t, n: 5.0), {}, "BAD_BOUND"),
+        (CountingProcess(lambda t, n: t**-0.5, bound=lambda t, n: t**-0.5), {}, "BAD_BOUND"),
         (CountingProcess(lambda t, n: 9.5 - 10 * n), {}, "BAD_INTENSITY"),
         (CountingProcess(lambda t, n: 99.0), {"capacity": 16}, "TOO_MANY_EVENTS"),
         (CountingProcess(lambda t, n: jnp.exp(n)), {}, "TOO_MANY_EVENTS"),
@@ -185,6 +209,7 @@ def test_weights_are_refused_without_a_density():
     assert_allclose(found.values, [[np.exp(0.1), 0]])
 
 
+@pytest.mark.slow
 def test_martingales_have_their_variations():
     events = HAWKES.simulate(5.0, paths=4000, key=KEY)
     found = counting.martingale(HAWKES, events, 4.0, lambda t, state: jnp.array([t, 1]) / 4)

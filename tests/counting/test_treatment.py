@@ -7,13 +7,14 @@ from matplotlib import pyplot
 from numpy.testing import assert_allclose
 
 import sokolstat as ss
+from sokolstat.core.loops import roomy
+from sokolstat.core.resampling import unit_counts
 from sokolstat.counting import independence_test, simulate_cohort, treatment_effect
 from tests import data
 from tests.counting.test_processes import HAWKES, POISSON
 from tests.counting.test_survival import ROLES, survival
 
 KEY = jax.random.key(0)
-pytestmark = pytest.mark.xdist_group("treatment")
 
 
 def _cohort(subjects=1000, seed=0, **rates):
@@ -72,16 +73,25 @@ def test_labels_order_units_and_split_rows_do_not_matter():
     assert_allclose([found.estimate, found.se], [expected.estimate, expected.se], atol=1e-6)
 
 
-def test_the_bootstrap_refits_the_weights():
+def test_the_bootstrap_is_the_whole_analysis_of_resampled_subjects():
     frame = _cohort()
-    known, refitted = (
-        treatment_effect(frame, covariates="ill", bootstrap=b, key=KEY) for b in (0, 60)
-    )
-    assert_allclose(_last(refitted.effect), _last(known.effect), rtol=0.3)
-    assert "60 resamples" in refitted.summary()
+    found = treatment_effect(frame, covariates="ill", bootstrap=2, key=KEY)
+    ends = []
+    for key in jax.random.split(KEY, 2):
+        counts = np.asarray(unit_counts(key, np.arange(roomy(1001)) < 1000))
+        copies = [
+            frame[counts[frame.subject] > k].assign(subject=lambda x, k=k: x.subject + 1000 * k)
+            for k in range(counts.max())
+        ]
+        ends.append(_last(treatment_effect(pd.concat(copies), covariates="ill").effect)[0])
+    # The copies tie, so Efron's rule differs a little from that for counts.
+    assert_allclose(_last(found.effect)[1], np.std(ends, ddof=1), atol=0.002)
+    assert "2 resamples" in found.summary()
 
 
-def test_visits_on_a_grid_and_treatment_at_entry():
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["cox", "additive"])
+def test_visits_on_a_grid_and_treatment_at_entry(model):
     rng, n = np.random.default_rng(0), 30_000
     ill, on, alive, rows = rng.random(n) < 0.4, np.zeros(n, bool), np.ones(n, bool), []
     for t in range(4):
@@ -90,7 +100,7 @@ def test_visits_on_a_grid_and_treatment_at_entry():
         visit = {"start": t, "stop": t + 1, "ill": ill, "treated": on, "event": event}
         rows.append(pd.DataFrame({"subject": range(n), **visit})[alive])
         alive = alive & ~event
-    found = treatment_effect(pd.concat(rows), covariates="ill")
+    found = treatment_effect(pd.concat(rows), covariates="ill", model=model)
     steps = np.arange(1, 5)
     for curve, gain in ((found.untreated, 0), (found.treated, 0.08)):
         truth = 0.6 * (0.9 + gain) ** steps + 0.4 * (0.7 + gain) ** steps
@@ -98,12 +108,27 @@ def test_visits_on_a_grid_and_treatment_at_entry():
     assert abs(found.naive.untreated.estimate[-1] - found.untreated.estimate[-1]) > 0.08
 
 
+@pytest.mark.slow
+def test_late_entry_invents_no_effect():
+    rng, n = np.random.default_rng(0), 60_000
+    ill, on, alive, rows = rng.random(n) < 0.4, np.zeros(n, bool), np.ones(n, bool), []
+    entry = rng.integers(0, 4, n)
+    for t in range(4):
+        on = on | (rng.random(n) < -np.expm1(-0.15 * 5.0**ill))
+        event = rng.random(n) < 0.1 + 0.2 * ill
+        visit = {"start": t, "stop": t + 1, "ill": ill, "treated": on, "event": event}
+        rows.append(pd.DataFrame({"subject": range(n), **visit})[alive & (entry <= t)])
+        alive = alive & ~event
+    estimate, se = _last(treatment_effect(pd.concat(rows), covariates="ill").effect)
+    assert abs(estimate) < 2.5 * se < 0.05
+
+
 def test_extreme_weights_and_weak_positivity_are_reported():
     frame = _cohort(treatment=(0.02, 2.5), illness=(1.0, 0.0))
     found = treatment_effect(frame, covariates="ill")
     assert "Extreme weights" in found.summary() and "Positivity is doubtful" in found.summary()
     assert treatment_effect(frame, covariates="ill", truncate=10).weights.largest.max() == 10
-    with pytest.raises(ss.FitError, match=r"positivity.*\['ill'\] separate"):
+    with pytest.raises(ss.FitError, match=r"treatment failed.*\['ill'\] separate"):
         treatment_effect(_cohort(treatment=(0.0, 1.0)), covariates="ill")
 
 
@@ -126,6 +151,7 @@ def test_haart():
     assert_allclose(found.weights.mean, 1, atol=0.25)
 
 
+@pytest.mark.slow
 def test_the_local_independence_test_keeps_its_level():
     def rejects(seed, given):
         frame = _cohort(1000, seed).head(1400)
@@ -163,7 +189,7 @@ def test_pictures():
     weights = ss.counting.likelihood_ratio(paths, POISSON, POISSON, [0.5, 1])
     graph = ss.counting.local_independence(HAWKES)
     drawn = [(found,), (found, "weights"), (found.effect,), (events,), (paths,), (fit,), (weights,)]
-    for args in [*drawn, (fit, "rescaling"), (graph,)]:
+    for args in [*drawn, (fit, "rescaling"), (graph,), (found.naive._asdict(),), (paths[0],)]:
         figure = ss.plot(*args)
         figure.canvas.draw()
         assert figure.axes[0].has_data()

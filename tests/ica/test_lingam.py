@@ -10,7 +10,6 @@ import sokolstat as ss
 from tests import data
 from tests.ica.mixtures import acyclic, is_causal
 
-pytestmark = pytest.mark.xdist_group("lingam")
 methods = pytest.mark.parametrize("method", ["direct", "ica"])
 
 
