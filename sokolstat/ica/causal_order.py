@@ -221,7 +221,10 @@ def _verdict(noises: whitening.Blocks, ratios: Array, n: int) -> tuple[Array, Ar
     pull = noises.mean(lambda s, _: (slopes[..., None] * survey.features(s)).sum(axis=0) @ s.T)
     information = (slopes**2).sum(axis=0)
     turn = jnp.sign(ratios) * (pull.T - pull) / (information[:, None] + information)
-    tails = evidence.curved(noises, survey, 3.0) * slopes[0] ** 2  # else only skewness counts
+    # Tails count unless they may come from a shared volatility, which many pairs can rule out.
+    z, pairs = evidence.curvature(noises, survey), np.triu_indices(len(ratios), 1)
+    pooled = z[pairs].sum() / max(len(pairs[0]), 1) ** 0.5
+    tails = (z > jnp.where(pooled > 6, 1, 3)) * slopes[0] ** 2
     sure = jnp.maximum(jnp.sqrt(n * (tails + slopes[1] ** 2)) - CHANCE, 0) ** 2
     angle = jnp.arctan(jnp.abs(ratios) / n**0.5)
     clear = (sure + sure.T) * angle * (angle / 2 - turn) > ORIENTED

@@ -24,6 +24,7 @@ from sokolstat.ica import evidence, rotation, whitening
 MOST_COLUMNS = 2000
 SMALL = 20_000  # entries, up to which more digits cost next to nothing
 ROUGH = 2.5e-5  # the finest tolerance within reach of single precision
+CURVED = 4.0  # standard errors
 WIDEST_ANGLE = 0.1  # the standard error, in radians, up to which a pair is told apart
 GAUSSIAN_LEVEL, DEPENDENCE_LEVEL = 0.002, 0.01
 
@@ -163,7 +164,7 @@ class Unmix:
         dependent = evidence.dependent(*lax.stop_gradient((sources, survey)), DEPENDENCE_LEVEL)
         angle = jnp.maximum(leak_se, leak_se.T)
         resolved = (clear[:, None] | clear) & (angle < WIDEST_ANGLE) & ~dependent
-        resolved &= evidence.curved(sources, survey, 4.0)
+        resolved &= evidence.curvature(sources, survey) > CURVED
         # A Gaussian source moves the others by less than their errors, and need not settle.
         settled = point.remaining <= jnp.maximum(2 * tolerance, 0.1 * angle)
         resolved &= settled | (clear[:, None] & clear)

@@ -88,15 +88,15 @@ def without_outliers(sources: Blocks) -> Blocks:
     return sources._replace(values=jnp.where(kept, (sources.values - centre) * scale, 0))
 
 
-def curved(sources: Blocks, survey: Survey, errors: float) -> Array:
-    """The pairs whose contrast falls as they turn, by so many standard errors.
+def curvature(sources: Blocks, survey: Survey) -> Array:
+    """For each pair, a z statistic for how fast the contrast falls as the two turn.
 
     With a shared volatility each looks non-Gaussian, and yet every direction is as good as another.
     """
     joint = sources.mean(lambda s, _: jnp.tanh(s) ** 2 @ (s * s).T) - survey.mean[1][:, None]
     own = jnp.abs(survey.slope[0])[:, None] - jnp.sign(survey.slope[0])[:, None] * joint
     variance = (survey.variance[1] + survey.linear[1] ** 2)[:, None] * (survey.fourth - 1) + 0.05
-    return (own + own.T) * jnp.sqrt(sources.rows) > errors * jnp.sqrt(variance + variance.T)
+    return (own + own.T) * jnp.sqrt(sources.rows / (variance + variance.T))
 
 
 def dependent(sources: Blocks, survey: Survey, level: float, *, linear: bool = False) -> Array:

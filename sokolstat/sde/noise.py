@@ -26,18 +26,18 @@ _WHOLE = (
 
 
 def normal(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
-    """Standard normal draws of single precision, several times quicker than JAX's of double.
+    """Standard normal draws in single precision, for a simulation in `dtype`.
 
-    The bits are SplitMix64's (Steele, Lea and Flood, 2014), from a seed that the key gives.
+    For speed, float64 ones take SplitMix64's bits, from a seed that the key gives.
     """
     if dtype == np.float32:
         return jax.random.normal(key, shape, dtype)
-    counter = lax.iota(np.uint64, math.prod(shape)).reshape(shape)
+    counter = lax.iota(np.uint64, math.prod(shape))
     bits = jax.random.bits(key, (), np.uint64) + counter * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
     odd = ((bits >> 39).astype(np.int32) | 1) - 2**24
-    return np.sqrt(2) * lax.erf_inv(odd.astype(np.float32) * 2.0**-24).astype(dtype)
+    return (2**0.5 * lax.erf_inv(odd.astype(np.float32) * 2.0**-24)).reshape(shape)
 
 
 def _parameter(value: Any, name: str, holds: Callable, demand: str) -> Any:
@@ -199,6 +199,7 @@ def _gamma(shape: tuple[int, int], key: Array, a: Array) -> Array:
     def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
         key, first, second = jax.random.split(state[0], 3)
         x, slack = normal(first, shape, a.dtype), jax.random.exponential(second, shape, np.float32)
+        x = x.astype(a.dtype)
         cube = (1 + x * lax.rsqrt(9 * centre)) ** 3
         good = x**2 / 2 + centre * (1 - cube + jnp.log(cube)) + slack > 0
         return key, jnp.where(good & (state[1] < 0), centre * cube, state[1])

@@ -86,7 +86,7 @@ class Scheme:
             shape = columns_of(model.diffusion), self.paths
             # The branch has XLA store the draws, and not redo them for each variable they move.
             draw = partial(normal, brownian, shape, x.dtype)
-            draws = lax.cond(k >= 0, draw, partial(jnp.zeros, shape, x.dtype))
+            draws = lax.cond(k >= 0, draw, partial(jnp.zeros, shape, jnp.float32))
             noise.append((model.diffusion, jnp.sqrt(dt) * draws))
 
         def move(held: Array, x: Array, increments: list, key: Array | None) -> Array:
