@@ -73,6 +73,7 @@ def test_every_public_estimator_is_listed():
     assert set(filter(inspect.isfunction, public)) == listed | OTHERS
 
 
+@pytest.mark.slow
 def test_jit_agrees_with_a_direct_call_and_has_no_callbacks(estimator):
     data = estimator.data(0)
     lowered = jax.jit(estimator).lower(data, 0.5)

@@ -90,6 +90,8 @@ def lay_out(
         return np.concatenate([column[order], rest])
 
     ends = np.array([stop[order][on[order] == arm].max() for arm in (False, True)])
+    if times[0] > ends.min():
+        raise ValueError("No event occurs before follow-up ends in one arm, so nothing compares.")
     labels = table[roles["subject"]][order][last[order]]
     x, start, stop = (
         padded(rows.x, rows.x[order[0]]),

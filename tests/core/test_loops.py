@@ -22,8 +22,8 @@ def test_a_terminal_sees_progress_unless_the_call_is_traced(monkeypatch):
     def run(factor):
         return scan(accumulate, factor, np.float64(0), np.arange(4.0), label="sums")
 
-    trange, terminal = tqdm.auto.trange, Terminal()
-    monkeypatch.setattr(tqdm.auto, "trange", lambda n, **kw: trange(n, **kw | {"delay": 0}))
+    bar, terminal = tqdm.auto.tqdm, Terminal()
+    monkeypatch.setattr(tqdm.auto, "tqdm", lambda items, **kw: bar(items, **kw | {"delay": 0}))
     monkeypatch.setattr(sys, "stderr", terminal)
     assert jax.jit(run)(2.0).tolist() == [0, 0, 2, 6]
     assert not terminal.getvalue()

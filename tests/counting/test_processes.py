@@ -182,6 +182,7 @@ def test_hawkes_intervals_cover():
     assert_allclose(jax.lax.map(covered, jax.random.split(KEY, 500)).mean(axis=0), 0.95, atol=0.03)
 
 
+@pytest.mark.slow
 def test_weights_change_the_measure():
     events = POISSON.simulate(1.0, paths=50_000, key=KEY)
     weights = counting.likelihood_ratio(events, CountingProcess(lambda t, n: 1 + n / 2), POISSON)

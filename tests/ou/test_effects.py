@@ -14,6 +14,7 @@ def _series(seed):
     return (simulate(np.random.default_rng(seed), DRIFT, np.full(1500, 0.5)) + MEAN) * UNITS
 
 
+@pytest.mark.slow
 def test_errors_follow_the_delta_method():
     net = ss.ou.fit(_series(0), 0.5)
     assert np.array_equal(net.drift != 0, DRIFT != 0)

@@ -117,6 +117,7 @@ def test_effects_have_the_known_values(ou):
     assert "se" not in effect.to_frame()
 
 
+@pytest.mark.slow
 def test_total_effects_are_the_slopes_of_the_long_run_means(ou):
     slopes = [ou.do({j: 1.0}).mean - ou.do({j: 0.0}).mean for j in range(3)]
     total = ou.total_effects()
