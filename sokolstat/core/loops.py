@@ -55,7 +55,7 @@ def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> 
         def advance(index: Array, state: Any) -> Any:
             # Under `vmap` a replicate may have finished, and its turn must then leave no trace.
             active, inputs = index < primals[0], (state, args)
-            moved, args_ = jax.tree.map(partial(_gated, active), inputs)
+            moved, args_ = jax.tree.map(partial(gate, active), inputs)
             return choose(active, step(index, moved, *args_), state)
 
         def turn(index: Array, state: Any) -> Any:
@@ -68,7 +68,8 @@ def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> 
     return jax.jvp(bounded, (values,), (moving,))
 
 
-def _gated(active: Array, x: Any) -> Any:
+def gate(active: Array, x: Any) -> Any:
+    """`x`, which passes derivatives only while active."""
     return jnp.where(active, x, lax.stop_gradient(x)) if eqx.is_inexact_array(x) else x
 
 

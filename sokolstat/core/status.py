@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 
-from sokolstat.core.loops import is_traced, moving_parts
+from sokolstat.core.loops import gate, is_traced, moving_parts
 
 Tree = TypeVar("Tree")
 
@@ -191,7 +191,7 @@ def _guarded_jvp(compute: Callable, primals: tuple, tangents: tuple) -> tuple:
     at, moving, rebuild = moving_parts(primals[0], tangents)
 
     def gated(values: dict[int, Array]) -> Any:
-        open_ = {i: jnp.where(ok, x, lax.stop_gradient(x)) for i, x in values.items()}
+        open_ = {i: gate(ok, x) for i, x in values.items()}
         result = compute(rebuild(open_))
         # Zero in value, with every derivative non-zero, so that all orders get poisoned.
         probe = jnp.expm1(sum(map(_probe, values.values())))

@@ -17,7 +17,7 @@ from sokolstat.core.loops import is_traced, roomy
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.report import Fit, Summary, Table, labels
 from sokolstat.core.status import Status, first_failure
-from sokolstat.counting.intervals import refuse_rows
+from sokolstat.counting.intervals import refuse_rows, undated
 
 
 class Events(Fit):
@@ -112,9 +112,7 @@ class Events(Fit):
 
 def _column(values: Any, name: str, dtype: np.dtype) -> Any:
     if not is_traced(values):
-        column = frames.vector(values, name)
-        hint = " For dates, give the days since an origin." * frames.is_temporal(column)
-        values = frames.numbers(column, name, hint)
+        values = undated(frames.vector(values, name), name)
     if (values := as_float(values, name, dtype)).ndim != 1:
         raise ValueError(f"{name} must be one column, got shape {values.shape}.")
     return values

@@ -171,6 +171,12 @@ def read(
     return found, names
 
 
+def undated(column: np.ndarray, name: str) -> np.ndarray:
+    """The column as numbers. Dates have no origin, so they are refused."""
+    hint = " For dates, give the days since an origin." * frames.is_temporal(column)
+    return frames.numbers(column, name, hint)
+
+
 _DEFAULTS = {"start": -np.inf, "stop": None, "event": None, "weights": 1.0}
 
 
@@ -179,9 +185,7 @@ def _numbers(columns: dict, role: str, rows: int, dtype: np.dtype) -> Any:
         return np.full(rows, _DEFAULTS[role], dtype)
     if is_traced(column := columns[role]):
         return as_float(column, role, dtype)
-    column = frames.numbers(
-        column, role, " For dates, give the days since an origin." * frames.is_temporal(column)
-    )
+    column = undated(column, role)
     refuse_rows(~np.isfinite(column), f"{role} is missing or infinite in {{}}.")
     # Times are only compared, so they keep all their digits.
     return np.array(column, np.float64 if role in ("start", "stop") else dtype)
