@@ -326,7 +326,14 @@ ESTIMATORS = {
 }
 
 # Public functions that estimate nothing from data.
-OTHERS = {ss.enable_x64, ss.plot, ss.kl_divergence, ss.nearest_model, ss.risk.boundary_term}
+OTHERS = {
+    ss.enable_x64,
+    ss.replicate,
+    ss.plot,
+    ss.kl_divergence,
+    ss.nearest_model,
+    ss.risk.boundary_term,
+}
 OTHERS |= {ss.risk.project_finite, ss.risk.project_lq, ss.risk.project_sparse}
 OTHERS |= {ss.nuisance.information, ss.nuisance.orthogonalize, ss.nuisance.expected_rows}
 OTHERS |= {ss.nuisance.matrix_exp, ss.nuisance.matrix_log, ss.nuisance.matrix_power}

@@ -5,20 +5,21 @@ operation that it does not know ties every output to every input, so no dependen
 """
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from sokolstat.core.loops import is_traced
 
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not or pow rem round
-    rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp complex convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
+    floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p logistic lt max min
+    mul ne neg not or pow real rem round rsqrt select_n sign sin sinh sqrt square stop_gradient sub
+    tan tanh xor""".split()  # noqa: SIM905
 )
 # These move or add up entries. The slice picks the operands that are not positions.
 REARRANGING = dict.fromkeys(
@@ -32,7 +33,15 @@ REARRANGING = dict.fromkeys(
     "scatter": slice(0, 3, 2),
     "scatter-add": slice(0, 3, 2),
 }
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every step of a program, with those inside its calls and loops."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 class Abstract(abc.ABC):  # noqa: B024
@@ -75,7 +84,7 @@ def interpret(program: Any, inputs: list, through: Callable[[JaxprEqn, list], li
             equation.params,
             list(map(read, equation.invars)),
         )
-        if name in _CALLS:
+        if name in CALLS:
             outputs = interpret(params.get("jaxpr") or params["call_jaxpr"], args, through)
         elif name == "cond" and not isinstance(args[0], Abstract):
             outputs = interpret(params["branches"][int(args[0])], args[1:], through)
@@ -91,7 +100,7 @@ def _through(equation: JaxprEqn, inputs: list) -> list:
     name, shapes = equation.primitive.name, [x.aval.shape for x in equation.outvars]  # pyright: ignore
     varying = [isinstance(x, _Varying) for x in inputs]
     reads = [_reads(x, inputs[varying.index(True)].reads.shape[-1]) for x in inputs]
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         union = np.logical_or.reduce(np.broadcast_arrays(*_live(name, inputs, reads)))
         return [_Varying(np.broadcast_to(union, (*shapes[0], union.shape[-1])))]
     if name == "dot_general":

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -9,15 +10,15 @@ from typing import Any, TypeVar, cast
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import tree_leaves
 
+from sokolstat.core.devices import chunk, on_cpu, shards
+
 State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable)
-CHUNK = 32_768  # numbers that stay in the cache, with their temporaries
 
 
 def is_traced(*trees: Any) -> bool:
@@ -133,22 +134,15 @@ def in_chunks(function: Callable[..., State], width: int) -> Callable[..., State
     They then stay in the cache, and wait only for the slowest among themselves. It has no
     derivatives.
     """
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return function
     chunked = jax.custom_batching.custom_vmap(function)
 
     @chunked.def_vmap
     def _(count: int, batched: list, *args: Any) -> tuple:
         moving, shared = eqx.partition(list(args), batched)
-        chunks = -(-count * width // CHUNK)
-        size = -(-count // min(chunks, count))
-        index = np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-
-        def run(index: Array) -> State:
-            chunk = jax.tree.map(lambda leaf: leaf[index], moving)
-            return jax.vmap(lambda one: function(*eqx.combine(one, shared)))(chunk)
-
-        results = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], lax.map(run, index))
+        size = max(chunk() // width, 1)
+        results = mapped(lambda one: function(*eqx.combine(one, shared)), moving, size)
         return results, jax.tree.map(lambda _: True, results)
 
     return chunked
@@ -173,13 +167,15 @@ def watched() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
+def progress_bar(label: str, items: Any = None) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets
+        from tqdm.auto import tqdm
+    return tqdm(items, desc=label, delay=2, leave=False, disable=not watched())
+
+
 def progress(items: Any, label: str) -> Any:
     """The items, with a progress bar for someone who is watching."""
-    if not watched():
-        return items
-    from tqdm.auto import tqdm
-
-    return tqdm(items, desc=label, delay=2, leave=False)
+    return progress_bar(label, items) if watched() else items
 
 
 def roomy(size: int, per_octave: int = 4) -> int:
@@ -239,10 +235,18 @@ def total(term: Callable[[Any], State], items: Any) -> State:
 
 def over_blocks(sums: Callable[[Any], State], rows: Any, width: int) -> State:
     """The total of `sums` over blocks of `rows` that stay in the cache at `width` numbers a row."""
-    count, size = len(jax.tree.leaves(rows)[0]), max(4 * CHUNK // width, 256)
+    parts = math.gcd(length := len(jax.tree.leaves(rows)[0]), shards(rows))
+    count, size = length // parts, max(4 * chunk() // width, 256)
     if count <= 4 * size:
         return sums(rows)
+    if parts > 1:  # each device takes blocks of its own rows
+        rows = jax.tree.map(lambda x: x.reshape(parts, count, *x.shape[1:]), rows)
+        each = jax.vmap(partial(_over_blocks, sums, count, size))(rows)
+        return jax.tree.map(lambda x: x.sum(axis=0), each)
+    return _over_blocks(sums, count, size, rows)
 
+
+def _over_blocks(sums: Callable[[Any], State], count: int, size: int, rows: Any) -> State:
     def block(start: Array) -> State:
         return sums(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from sokolstat.core.devices import is_remote
 from sokolstat.core.loops import is_traced
 
 
@@ -44,8 +45,8 @@ def as_float(value: Any, name: str, dtype: DTypeLike) -> Any:
 
 
 def require(value: Any, name: str, holds: Any, demand: str) -> None:
-    """Raise unless `holds(value)` everywhere. Traced values are left to the fit's status."""
-    if is_traced(value) or np.all(passed := holds(np.asarray(value))):
+    """Raise unless `holds(value)` everywhere. Traced or spread values are left to the status."""
+    if is_remote(value) or np.all(passed := holds(np.asarray(value))):
         return
     place = tuple(np.argwhere(~np.asarray(passed))[0].tolist())
     entry = f"{name}{list(place)}" if place else "it"

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 
 
-def block_counts(key: Array, rows: int, length: Array | int) -> Array:
-    """A circular block bootstrap; a `length` of one is the ordinary kind."""
-    block, offset = jnp.divmod(jnp.arange(rows), length)
-    drawn = (jax.random.randint(key, (rows,), 0, rows)[block] + offset) % rows
-    return jnp.bincount(drawn, length=rows)
+def block_counts(key: Array, size: int, rows: Array | int, length: Array | int) -> Array:
+    """A circular block bootstrap of the first `rows` of `size`; the rest are padding."""
+    block, offset = jnp.divmod(places := jnp.arange(size), length)
+    drawn = (jax.random.randint(key, (size,), 0, rows)[block] + offset) % rows
+    return jnp.bincount(drawn, (places < rows).astype(int), length=size)
 
 
 def unit_counts(key: Array, present: Array) -> Array:

@@ -19,10 +19,14 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from sokolstat.core import fingerprint
+from sokolstat.core.dependence import equations
+from sokolstat.core.devices import full_precision, without_mesh
 from sokolstat.core.limits import EXTREMES, POWERS, rewritten
 from sokolstat.core.loops import is_traced
+from sokolstat.core.padding import is_padded_form
 
 # `adapter(function, *args)` calls the user's function. It is hashable, and does not change.
+# One with `differentiated = False` promises that the program is only ever evaluated.
 Adapter = Callable[..., Any]
 
 
@@ -60,6 +64,15 @@ class Program:
         self.used = tuple(x in read for x in jaxpr.invars)
         self.jaxpr, self.results = jaxpr, source.results
         self.result = self.results.unflatten(x.aval for x in jaxpr.outvars)
+        self.padded_forms: dict[tuple[int, int], tuple[Program, tuple] | None] = {}
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """Roughly its operations. A loop counts as a hundred turns."""
+        steps = list(equations(self.jaxpr))
+        looped = any(step.primitive.name in ("scan", "while") for step in steps)
+        sizes = (x.aval.size for step in steps for x in step.outvars)  # pyright: ignore
+        return max(sum(sizes), 1) * (100 if looped else 1)
 
     @functools.cached_property
     def quick(self) -> Jaxpr:
@@ -100,11 +113,7 @@ class Staged:
     def __call__(self, *args: Any, quick: bool = False) -> Any:
         """The value. A `quick` one may have NaN derivatives at a zero or an infinity."""
         program = self.origin.program
-        *constants, numbers = self.constants
-        types: Any = [x.aval for x in program.jaxpr.invars[len(constants) :]]
-        constants += [numbers[k].astype(types[k].dtype) for k in range(len(numbers))]
-        run = jaxpr_as_fun(ClosedJaxpr(program.quick if quick else program.careful, []))
-        return program.results.unflatten(run(*constants, *jax.tree.leaves((self.arrays, args))))
+        return self._run(program.quick if quick else program.careful, args)
 
     def __reduce__(self) -> tuple:
         origin = self.origin
@@ -132,6 +141,36 @@ class Staged:
         elif is_traced(self.constants) or not all(map(np.array_equal, now, self.constants)):
             raise ValueError(_CHANGED)
         return staged
+
+    def padded(self, rows: int, size: int, *args: Any) -> "Staged | None":
+        """The function for arguments with `size` rows, if the extra ones provably change nothing.
+
+        It keeps its constants, so a model that divides by `len(x)` still sees the true length.
+        """
+        origin, forms = self.origin, self.origin.program.padded_forms
+        if (rows, size) not in forms:
+            try:
+                longer = stage(self._whole(), origin.adapter, *args).origin
+                safe = is_padded_form(origin.program.jaxpr, longer.program.jaxpr, rows, size)
+                forms[rows, size] = (longer.program, longer.signature) if safe else None
+            except Exception:  # a function may insist on its length in any way
+                forms[rows, size] = None
+        if (form := forms[rows, size]) is None:
+            return None
+        longer = _Origin(form[0], origin.function, origin.adapter, form[1])
+        return Staged(longer, self.arrays, self.constants)
+
+    def verbatim(self, *args: Any) -> Any:
+        """The value, by the program as it was traced."""
+        return self._run(self.origin.program.jaxpr, args)
+
+    def _run(self, jaxpr: Jaxpr, args: tuple) -> Any:
+        *constants, numbers = self.constants
+        types: Any = [x.aval for x in jaxpr.invars[len(constants) :]]
+        constants += [numbers[k].astype(types[k].dtype) for k in range(len(numbers))]
+        run = jaxpr_as_fun(ClosedJaxpr(jaxpr, []))
+        found = run(*constants, *jax.tree.leaves((self.arrays, args)))
+        return self.origin.program.results.unflatten(found)
 
     def current(self) -> Any:
         """The user's function, provided that it still computes what was staged."""
@@ -219,7 +258,8 @@ def _trace(function: Any, adapter: Adapter, signature: tuple) -> tuple[Program, 
 
     types = [jax.ShapeDtypeStruct(*entry) for entry in signature[1:]]
     try:
-        closed, results = jax.make_jaxpr(flat, return_shape=True)(*types)
+        with full_precision(), without_mesh():
+            closed, results = jax.make_jaxpr(flat, return_shape=True)(*types)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise ValueError(
             "The function cannot be traced by JAX. Write it with jax.numpy instead of numpy, "
@@ -227,7 +267,9 @@ def _trace(function: Any, adapter: Adapter, signature: tuple) -> tuple[Program, 
         ) from error
     constants = [x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts]
     (jaxpr, numbers), rules = _opened(closed.jaxpr), []
-    key = fingerprint.of_jaxpr(jaxpr, rules), *(_rule_key(rule, jaxpr) for rule in tuple(rules))
+    key = (fingerprint.of_jaxpr(jaxpr, rules),)
+    if getattr(adapter, "differentiated", True):
+        key += tuple(_rule_key(rule, jaxpr) for rule in tuple(rules))
     return _program(_Source(key, jaxpr, jax.tree.structure(results))), [*constants, numbers]
 
 
@@ -245,14 +287,14 @@ def _opened(jaxpr: Jaxpr) -> tuple[Jaxpr, np.ndarray]:
         numbers[variable := Var(x.aval)] = float(x.val)
         return variable
 
-    equations = [
+    steps = [
         equation.replace(invars=[lifted(equation, *item) for item in enumerate(equation.invars)])
         for equation in jaxpr.eqns
     ]
     inputs = [*jaxpr.constvars, *numbers, *jaxpr.invars]
     dtype = np.result_type(np.float32, *(x.aval.dtype for x in numbers))  # pyright: ignore
     names = jaxpr.debug_info._replace(arg_names=None)
-    opened = Jaxpr([], inputs, jaxpr.outvars, equations, jaxpr.effects, names)
+    opened = Jaxpr([], inputs, jaxpr.outvars, steps, jaxpr.effects, names)
     return opened, np.array(list(numbers.values()), dtype)
 
 

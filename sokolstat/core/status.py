@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import Tracer
 
+from sokolstat.core.devices import full_precision, partitioned
 from sokolstat.core.loops import gate, is_traced, moving_parts
 
 Tree = TypeVar("Tree")
+
+STATUS_TAG = "sokolstat status"  # by which `replicate` finds the fits in a traced program
 
 
 class Status(enum.IntEnum):
@@ -162,10 +166,13 @@ def guarded(compute: Callable[[Any], Tree], inputs: Any) -> Tree:
     A failed fit has NaN estimates and derivatives when traced. Masked out, it adds zero to a
     shared gradient. `compute` is hashable, and compiled as a whole under a transformation.
     """
-    if is_traced(inputs):
-        return _compiled(compute, inputs)
-    result: Any = compute(inputs)
-    return blank(result) if is_traced(result.status) else result
+    with full_precision():
+        traced = is_traced(inputs)
+        result: Any = partitioned(partial(_compiled, compute) if traced else compute, inputs)
+    if not is_traced(result.status):
+        return result
+    checkpoint_name(result.status, STATUS_TAG)
+    return result if traced else blank(result)
 
 
 def settle(result: Tree, *, throw: bool) -> Tree:
@@ -187,7 +194,8 @@ _compiled = jax.jit(_guarded, static_argnums=0)
 @partial(_guarded.defjvp, symbolic_zeros=True)
 def _guarded_jvp(compute: Callable, primals: tuple, tangents: tuple) -> tuple:
     # The inputs must be gated by a status that is known only afterwards, hence two runs.
-    ok = compute(lax.stop_gradient(primals[0])).status == 0
+    with full_precision():
+        ok = compute(lax.stop_gradient(primals[0])).status == 0
     at, moving, rebuild = moving_parts(primals[0], tangents)
 
     def gated(values: dict[int, Array]) -> Any:
@@ -197,12 +205,13 @@ def _guarded_jvp(compute: Callable, primals: tuple, tangents: tuple) -> tuple:
         probe = jnp.expm1(sum(map(_probe, values.values())))
         return _map_floats(lambda leaf: leaf + _poison(ok, probe, leaf), blank(result))
 
-    return jax.jvp(gated, (at,), (moving,))
+    with full_precision():
+        return jax.jvp(gated, (at,), (moving,))
 
 
 def _probe(x: Array) -> Array:
     """Zero, moving with `x`. Unequal weights keep a direction's entries from cancelling."""
-    weights = np.sqrt(np.arange(2, x.size + 2)).reshape(x.shape).astype(x.dtype)
+    weights = jnp.sqrt(jnp.arange(2, x.size + 2, dtype=x.dtype)).reshape(x.shape)
     return jnp.vdot(weights, _motion(x))
 
 

@@ -9,6 +9,7 @@ from jax import Array
 
 from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
+from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.precision import as_float, require
 
 Names = tuple[Hashable, ...] | None  # None for an array
@@ -18,6 +19,16 @@ class Data(NamedTuple):
     x: Array
     y: Array
     weights: Array | None
+
+    def padded(self) -> "Data":
+        """With further rows of no weight, at a length that many tables share."""
+        size = padded_rows(self, *self.x.shape)
+        if size is None:
+            return self
+        weights = np.ones(len(self.y), self.y.dtype) if self.weights is None else self.weights
+        return Data._make(
+            [extended(self.x, size), extended(self.y, size), extended(weights, size, 0)]
+        )
 
 
 def column_names(names: Names, size: int) -> tuple:

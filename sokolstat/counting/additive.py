@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 
 from sokolstat.core.linalg import inverse_root, product, root_of
 from sokolstat.core.loops import total
+from sokolstat.core.padding import trimmed
 from sokolstat.core.precision import working_dtype
 from sokolstat.core.status import Status, first_failure, guarded, peek, settle
 from sokolstat.core.table import column_names
@@ -109,13 +111,20 @@ def _estimate(plan: "_Plan", data: Any, roles: dict, dtype: Any, throw: bool) ->
             f"of the terms may be {MOST_NUMBERS:.0e}. Use cox."
         )
     plan = dataclasses.replace(plan, names=plan.names or ("intercept", *column_names(names, p)))
+    rows = rows.padded()
     found = guarded(plan, (rows, rows.risk_sets(), rows.histories()))
+    if len(rows.x) > n:
+        found = eqx.tree_at(_slots, found, trimmed(_slots(found), n))
     if throw and peek(found.status) == Status.COLLINEAR:
         raise ValueError(
             f"Among those at risk, some of {plan.names} are collinear at every event time. Remove "
             "a column that is constant or a combination of others."
         )
     return settle(found, throw=throw)
+
+
+def _slots(found: Curves) -> tuple:
+    return found.steps.times, found.steps.values, found.steps.se, found.at_risk, found.singular
 
 
 class Design(NamedTuple):
@@ -275,8 +284,9 @@ def independence_test(
     if covariate in given:
         raise ValueError(f"{covariate!r} cannot be both tested and given.")
     rows, _ = read(data, working_dtype(dtype), covariates=[*given, covariate], **roles)
+    rows = rows.padded()
     subjects = np.arange(len(rows.x)) if rows.subject is None else rows.subject
-    statistic = _squared_z(rows.x, rows.risk_sets(), subjects)
+    statistic = _squared_z(rows.x, rows.weights, rows.risk_sets(), subjects)
     if not np.isfinite(statistic):
         raise ValueError(f"There are no events, or {covariate!r} is a combination of the others.")
     p_value = jax.scipy.stats.chi2.sf(statistic, 1)
@@ -284,9 +294,9 @@ def independence_test(
 
 
 @jax.jit
-def _squared_z(columns: Array, sets: RiskSets, subjects: Array) -> Array:
-    x, z = jnp.split(Design.of(columns, jnp.ones(len(columns))).x, [columns.shape[1]], axis=1)
-    inverses = inverse_grams(x, jnp.ones_like(z[:, 0]), sets, ridge=1e-9)[0]
+def _squared_z(columns: Array, real: Array, sets: RiskSets, subjects: Array) -> Array:
+    x, z = jnp.split(Design.of(columns, real).x, [columns.shape[1]], axis=1)
+    inverses = inverse_grams(x, real, sets, ridge=1e-9)[0]
     steps, slopes = regress(inverses, sets.failing(x)), regress(inverses, sets.at_risk(x * z))
     own = sets.event * (z[:, 0] - (x * slopes[jnp.where(sets.event, sets.slot, 0)]).sum(axis=1))
     expected = z * sets.during(steps) - regress(sets.during(steps[:, :, None] * slopes[:, None]), x)

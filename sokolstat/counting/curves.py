@@ -3,12 +3,14 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 from jaxtyping import Bool, Float
 
+from sokolstat.core.loops import is_traced
 from sokolstat.core.options import probability
 from sokolstat.core.precision import as_float, require
 from sokolstat.core.report import Fit, Summary, Table, labels
@@ -67,22 +69,27 @@ class Curves(Fit):
         steps = self.steps
         t, level = as_float(t, "t", steps.values.dtype), probability(level, steps.values.dtype)
         require(t, "t", lambda t: ~np.isnan(t), "a number")
-        place = jnp.searchsorted(steps.times, t, "right")
+        xp: Any = jnp if is_traced(self, t) else np  # which compiles nothing for each length
+        place = xp.searchsorted(xp.asarray(steps.times), t, "right")
+        known = xp.asarray(self.ok) & (t <= xp.asarray(steps.end))
 
         def value(curve: Array, origin: float) -> Array:
-            found = jnp.where((place == 0)[..., None], origin, jnp.asarray(curve)[place - 1])
-            return self._shaped(jnp.where((self.ok & (t <= steps.end))[..., None], found, jnp.nan))
+            found = xp.where((place == 0)[..., None], origin, xp.asarray(curve)[place - 1])
+            return self._shaped(xp.where(known[..., None], found, np.nan))
 
         estimate, se = value(steps.values, self.survival), value(steps.se, 0)
-        return Interval(estimate, se, *self._limits(estimate, se, level), level, self.title)
+        numbers: Any = jax.device_put((estimate, se, *self._limits(estimate, se, level), level))
+        return Interval(*numbers, title=self.title)
 
     def _limits(self, estimate: Any, se: Any, level: Any) -> tuple[Any, Any]:
-        half = ndtri((1 + level) / 2) * se
+        xp: Any = jnp if is_traced(estimate, se, z := ndtri((1 + level) / 2)) else np
+        half = xp.asarray(z, se.dtype) * se
         if not self.survival:
             return estimate - half, estimate + half
         # On the scale of log(-log S), so that the limits stay between zero and one.
-        inner = jnp.where((estimate > 0) & (estimate < 1), estimate, 0.5)
-        stretch = jnp.exp(-half / (inner * jnp.log(inner)))
+        inner = xp.where((estimate > 0) & (estimate < 1), estimate, 0.5)
+        with np.errstate(over="ignore"):
+            stretch = xp.exp(-half / (inner * xp.log(inner)))
         return estimate**stretch, estimate ** (1 / stretch)
 
     def summary(self) -> Summary:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
+from sokolstat.core.devices import on_cpu
 from sokolstat.core.graphs import distinct_names
 from sokolstat.core.linalg import gram
 from sokolstat.core.loops import is_traced
@@ -107,22 +108,40 @@ def _integral(params: tuple, since: Array, until: Array, state: tuple) -> Array:
     return params[0] * (until - since) + params[1] @ spent
 
 
+def _in_turn(lost: Array, moved: Array, arrivals: Array) -> tuple[Array, Array]:
+    """The decayed counts that each interval's end sees, and what each interval spends of them."""
+
+    def advance(carry: tuple[Array, Array], row: tuple) -> tuple:
+        (counts, seen), (lost, moved, arrival) = carry, row
+        spent = lost * counts
+        seen = jnp.where(moved, counts - spent, seen)  # tied events do not excite each other
+        return (counts - spent + arrival, seen), (seen, spent)
+
+    none = jnp.zeros(arrivals.shape[1], lost.dtype)
+    return lax.scan(advance, (none, none), (lost, moved, arrivals))[1]
+
+
+def _at_once(lost: Array, moved: Array, arrivals: Array) -> tuple[Array, Array]:
+    """The same in logarithmic depth, since a GPU would launch a kernel for every event."""
+
+    def compose(first: tuple, then: tuple) -> tuple:
+        return first[0] * then[0], first[1] * then[0] + then[1]
+
+    after = lax.associative_scan(compose, (1 - lost[:, None], arrivals.astype(lost.dtype)))[1]
+    counts = jnp.pad(after, ((1, 0), (0, 0)))[:-1]
+    spent = lost[:, None] * counts
+    return (counts - spent)[lax.cummax(moved * jnp.arange(len(moved)))], spent
+
+
 def _features(decay: Array, record: Record, d: int) -> Array:
     """For each interval and type: the excitation that its end sees, and its integral."""
     gaps = record.until - record.since
-    lost = -jnp.expm1(-decay * gaps)
-
-    def advance(carry: tuple[Array, Array], row: tuple) -> tuple:
-        (counts, seen), (lost, moved, mark) = carry, row
-        spent = lost * counts
-        seen = jnp.where(moved, counts - spent, seen)  # tied events do not excite each other
-        return (counts - spent + (jnp.arange(d) == mark), seen), jnp.stack([decay * seen, spent])
-
-    def path(rows: tuple) -> Array:
-        none = jnp.zeros(d, gaps.dtype)
-        return lax.scan(advance, (none, none), rows)[1]
-
-    return lax.map(path, (lost, gaps > 0, record.marks)).reshape(-1, 2, d)
+    rows = -jnp.expm1(-decay * gaps), gaps > 0, record.marks[..., None] == jnp.arange(d)
+    if on_cpu():
+        seen, spent = lax.map(lambda path: _in_turn(*path), rows)
+    else:
+        seen, spent = jax.vmap(_at_once)(*rows)
+    return jnp.stack([decay * seen, spent], axis=2).reshape(-1, 2, d)
 
 
 def _split(theta: Array, d: int) -> tuple[Array, Array, Array]:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,19 +15,24 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from sokolstat.core.loops import is_traced, progress
+from sokolstat.core.loops import is_traced, roomy
 from sokolstat.core.options import count, require_key
 from sokolstat.core.parameters import Layout, flatten
 from sokolstat.core.precision import working_dtype
+from sokolstat.core.replication import replicate
 from sokolstat.core.report import Summary
 from sokolstat.core.staging import Staged, stage
+from sokolstat.core.status import Status, first_failure
 from sokolstat.counting import history
 from sokolstat.counting.events import Events, Record, record_of
-from sokolstat.counting.process import CountingProcess, with_panels
-from sokolstat.counting.rescaling import Rescaling, integrals, rescale
+from sokolstat.counting.history import Grid
+from sokolstat.counting.process import CountingProcess
+from sokolstat.counting.rescaling import Rescaling, distances, integrals, rescale
+from sokolstat.counting.resolution import parts_for, resolved
 from sokolstat.estimation import Estimate, calling
 from sokolstat.estimation.coupled import Coupled
 from sokolstat.estimation.fitting import Task
+from sokolstat.solvers.damped import clip
 
 
 class EventLikelihood(Coupled):
@@ -68,25 +74,39 @@ class ProcessFit(Estimate):
         if key is None:
             return found
         require_key(key, "The bootstrap")
-        keys = jax.random.split(key, count(replicates, "replicates", 1))
-        draws = [self._refitted(process, record, key) for key in progress(keys, "bootstrap")]
-        draws = np.array([x for x in draws if x is not None]).reshape(-1, len(process.names))
+        rates, events = process._rates(), int((record.marks >= 0).sum(axis=1).max())
+        grid = resolved(partial(integrals, rates, record), rates, record)[1]
+        refit = partial(self._refitted, process, record, grid._replace(panels=2 * grid.panels))
+        replicates, capacity = (
+            count(replicates, "replicates", 1),
+            roomy(events + 6 * math.isqrt(events)),
+        )
+        while True:
+            runs = replicate(partial(refit, capacity), replicates, key=key, chunk=1)
+            statistics, statuses = runs.values
+            if capacity > 100 * events or Status.TOO_MANY_EVENTS not in statuses:
+                break
+            capacity *= 4
+        draws = statistics[runs.ok & (statuses == 0)]
         p_value = (1 + (draws >= found.statistic).sum(axis=0)) / (1 + len(draws))
         note = f"The p-values are from {len(draws)} successful refits to {replicates} simulations."
         return dataclasses.replace(found, p_value=p_value + 0 * found.statistic, note=note)
 
-    def _refitted(self, process: CountingProcess, like: Record, key: Array) -> np.ndarray | None:
-        windows, counts = np.unique(
-            np.c_[like.since[:, 0], like.until[:, -1]], axis=0, return_counts=True
-        )
+    def _refitted(
+        self, process: CountingProcess, like: Record, grid: Grid, capacity: int, key: Array
+    ) -> tuple[Array, Array]:
+        """The statistic of a refit to simulated events, and the status of their simulation."""
+        windows = np.unique(np.c_[like.since[:, 0], like.until[:, -1]], axis=0, return_counts=True)
+        keys = jax.random.split(key, len(windows[0]))
         paths = [
-            process.simulate(end, start=start, paths=int(size), key=jax.random.fold_in(key, k))
-            for k, ((start, end), size) in enumerate(zip(windows, counts, strict=True))
+            process.simulate(end, start=start, paths=int(size), key=drawn, capacity=capacity)
+            for (start, end), size, drawn in zip(*windows, keys, strict=True)
         ]
         record = record_of(paths, process.names)
         task = self.task._replace(problem=self.task.problem.on(record), start=self.outcome.theta)
-        refit = calling.run(ProcessFit, task, self.layout, None, 0, False)
-        return rescale(refit.process, record).statistic if refit.ok else None
+        rates = calling.run(ProcessFit, task, self.layout, None, 0, False).process._rates()
+        statistic = distances(integrals(rates, record, grid), record.marks)[1]
+        return statistic, first_failure(*(path.status for path in paths))
 
     def events(self, path: int = 0) -> Events:
         """One of the paths that were fitted."""
@@ -107,11 +127,11 @@ class ProcessFit(Estimate):
 @dataclass(frozen=True)
 class _Losses:
     layout: Layout
-    panels: int
+    grid: Grid
 
     def __call__(self, model: Callable, theta: Array, record: Record) -> Array:
         rates = model(self.layout.unflatten(theta))._rates()
-        return history.losses(history.follow(rates, record, self.panels), record).ravel()
+        return history.losses(history.follow(rates, record, self.grid), record).ravel()
 
 
 class _Written(EventLikelihood):
@@ -167,9 +187,12 @@ def fit(
     record, rates = record_of(events, process.names), process._rates()
     if not is_traced(record) and not (record.marks >= 0).any():
         raise ValueError("There are no events, so there is nothing to fit.")
-    # Twice the panels that the start needs leave the search some room.
-    panels = 2 * with_panels(partial(integrals, rates, record), rates)[1]
-    function = stage(model, _Losses(layout, panels), theta, record)
+    grid = resolved(partial(integrals, rates, record), rates, record)[1]
+    if not rates.steady and rates.integral is None:
+        # A pulse may start at a height of zero. Twice the panels leave the search some room.
+        moved = model(layout.unflatten(clip(box, jnp.where(theta == 0, 0.1, theta))))._rates()
+        grid = Grid(max(grid.parts, parts_for(moved, record)), 2 * grid.panels)
+    function = stage(model, _Losses(layout, grid), theta, record)
     problem = _Written(weights_of(record), record, process.names, function)
     task = Task(problem, theta, box, calling.settings_of(tolerance, max_steps, dtype))
     return calling.run(ProcessFit, task, layout, None, 0, throw)

@@ -11,8 +11,12 @@ from sokolstat.core.loops import choose
 from sokolstat.counting.events import Record
 from sokolstat.counting.integration import integrate
 
-PARTS = 32  # of the window, at least, in a quadrature
-PANELS = 8  # for each interval, at first
+
+class Grid(NamedTuple):
+    """The room for a quadrature."""
+
+    parts: int  # of the window, at least
+    panels: int  # for each interval
 
 
 class Rates(Protocol):
@@ -55,7 +59,7 @@ def states_of(rates: Rates, record: Record) -> tuple[Any, Any]:
 
 
 def _integrals(
-    rates: Rates, states: Any, since: Array, until: Array, record: Record, panels: int
+    rates: Rates, states: Any, since: Array, until: Array, record: Record, grid: Grid
 ) -> Array:
     shape, states = since.shape, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), states)
     since, until = since.ravel(), until.ravel()
@@ -70,18 +74,17 @@ def _integrals(
             t = jnp.where(until[k] > since[k], t, lax.stop_gradient(until.max()))
             return rates.intensity(t, jax.tree.map(lambda x: x[k], states))
 
-        widest = (record.until[:, -1] - record.since[:, 0]).max() / PARTS
-        found = integrate(
-            integrand, since, until, widest, panels * (len(since) + 128) + 2 * PARTS * shape[0]
-        )
+        widest = (record.until[:, -1] - record.since[:, 0]).max() / grid.parts
+        room = grid.panels * (len(since) + 128 + grid.parts * shape[0] // 4)
+        found = integrate(integrand, since, until, widest, room + 2 * grid.parts * shape[0])
     return found.reshape(*shape, -1)
 
 
-def follow(rates: Rates, record: Record, panels: int) -> History:
+def follow(rates: Rates, record: Record, grid: Grid) -> History:
     states, seen = states_of(rates, record)
     at_events = jax.vmap(jax.vmap(rates.intensity))(record.until, seen)
     return History(
-        states, at_events, _integrals(rates, states, record.since, record.until, record, panels)
+        states, at_events, _integrals(rates, states, record.since, record.until, record, grid)
     )
 
 
@@ -97,12 +100,12 @@ def intensities(rates: Rates, record: Record, times: Array) -> Array:
     return jax.vmap(jax.vmap(rates.intensity), (None, 0))(times, states)
 
 
-def integral_to(rates: Rates, record: Record, history: History, times: Array, panels: int) -> Array:
+def integral_to(rates: Rates, record: Record, history: History, times: Array, grid: Grid) -> Array:
     """The integral from each path's start to each of `times`, or to its end if that is sooner."""
     place = _place(record, times)
     states, since = jax.tree.map(lambda x: x[place], (history.states, record.since))
     partial = _integrals(
-        rates, states, since, jnp.clip(times, since, record.until[place]), record, panels
+        rates, states, since, jnp.clip(times, since, record.until[place]), record, grid
     )
     return (jnp.cumsum(history.integrals, axis=1) - history.integrals)[place] + partial
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
+from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.precision import as_float
 from sokolstat.core.table import Names, read_columns, require_complete
 from sokolstat.estimation.diagnosis import listed
@@ -41,6 +42,13 @@ class RiskSets(NamedTuple):
     @property
     def event(self) -> Array:
         return self.slot < len(self.times)
+
+    def padded(self, size: int) -> "RiskSets":
+        """With further rows that are never at risk."""
+        rows, slot = len(self.times), np.asarray(self.slot)
+        columns = *self[:4], np.where(slot < rows, slot, size)
+        fills = np.inf, np.count_nonzero(slot < rows), 0, 0, size
+        return RiskSets._make(extended(x, size, k) for x, k in zip(columns, fills, strict=True))
 
     def leaving(self, rows: np.ndarray, stop: np.ndarray) -> "RiskSets":
         """The sets in which these rows are no longer at risk at their own stop."""
@@ -108,6 +116,15 @@ class Intervals(NamedTuple):
         )
         good &= ((event == 0) | ((event == 1) & ~empty)) & (self.weights >= 0)
         return good.all() & jnp.isfinite(self.weights).all()
+
+    def padded(self) -> "Intervals":
+        """With further empty rows, at a length that many data sets share."""
+        size = padded_rows(self, len(self.x), 8 * (self.x.shape[1] + 1) ** 2)
+        if size is None:
+            return self
+        fills = None, self.stop[-1], None, 0, 0, len(self.x)
+        columns = zip(self, fills, strict=True)
+        return Intervals._make(None if x is None else extended(x, size, k) for x, k in columns)
 
     def risk_sets(self) -> RiskSets:
         return RiskSets.of(self.start, self.stop, self.event == 1)

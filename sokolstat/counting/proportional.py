@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import require_choice
+from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.parameters import flatten, relabelled
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.report import Summary, Table, labels
@@ -39,6 +40,13 @@ class PartialLikelihood(Coupled):
 
     def arrays(self) -> dict[Any, Any]:
         return {"X": self.x, "event": self.sets.slot}
+
+    def padded(self) -> "PartialLikelihood":
+        size = padded_rows(self, self.rows, 8 * self.x.shape[1])
+        if size is None:
+            return self
+        weights, x = extended(self.weights, size, 0), extended(self.x, size)
+        return PartialLikelihood(weights, x, self.sets.padded(size), self.efron, self.sound)  # pyright: ignore
 
     def scores_of(self, theta: Array) -> tuple[Array, Array]:
         """The rows' log risks, less a constant that keeps them from overflowing; and that."""
@@ -86,14 +94,18 @@ class CoxFit(Estimate):
 
     @property
     def null_loglik(self) -> Array:
-        self._require_one(traced=True)
-        return -eqx.filter_jit(PartialLikelihood.value)(self.task.problem, 0 * self.params)
+        problem = self._fitted().task.problem.padded()
+        return -eqx.filter_jit(PartialLikelihood.value)(problem, 0 * self.params)
 
     @property
     def bic(self) -> Array:
         """The events count as the observations, as in R."""
+        self._require_data()
         problem = self.task.problem
-        events = (problem.weights * (problem.sets.slot < problem.rows)).sum(axis=-1)
+        weights, slot = (
+            x if is_traced(x) else np.asarray(x) for x in (problem.weights, problem.sets.slot)
+        )
+        events = (weights * (slot < problem.rows)).sum(axis=-1)
         return jnp.log(events) * self._dimension - 2 * self.loglik
 
     def robust(self, kind: str | None = None, *, cluster: Any = None, **options: Any) -> Estimate:
@@ -110,8 +122,9 @@ class CoxFit(Estimate):
             x = row[0] if len(row) == 1 else row
         x = self.layout.spread(x, np.nan, "x", self.params.dtype)
         require(as_float(x, "x", x.dtype), "x", np.isfinite, "given for every covariate")
-        hazard = np.asarray(_cumulative_hazard(self.task.problem, self.params, x))
-        times = np.asarray(self.task.problem.sets.times)
+        problem = self._fitted().task.problem.padded()
+        hazard = np.asarray(_cumulative_hazard(problem, self.params, x))
+        times = np.asarray(problem.sets.times)
         last = np.isfinite(times) & (times < np.append(times[1:], np.inf))
         return Table(time=times[last], hazard=hazard[last], survival=np.exp(-hazard[last]))
 
@@ -121,7 +134,7 @@ class CoxFit(Estimate):
         with np.errstate(over="ignore"):
             table = Table(**columns, hazard_ratio=np.exp(columns["estimate"]))
         rule = "Efron" if problem.efron else "Breslow"
-        events = f"{np.sum(problem.sets.event):.0f} events; ties by {rule}'s rule."
+        events = f"{np.isfinite(problem.sets.times).sum()} events; ties by {rule}'s rule."
         return dataclasses.replace(
             found, title="Cox model", facts=[events, *found.facts], table=table
         )

@@ -5,13 +5,16 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.counting import history
 from sokolstat.counting.events import Record, record_of
-from sokolstat.counting.process import CountingProcess, with_panels
+from sokolstat.counting.history import Grid
+from sokolstat.counting.process import CountingProcess
+from sokolstat.counting.resolution import resolved
 
 
 class Rescaling(Report):
@@ -44,17 +47,30 @@ def time_rescaling(process: CountingProcess, events: Any) -> Rescaling:
 
 
 def rescale(process: CountingProcess, record: Record) -> Rescaling:
-    from scipy.stats import kstest
+    from scipy.stats import kstwo
 
     rates = process._rates()
-    steps = np.asarray(with_panels(partial(integrals, rates, record), rates)[0])
-    clock, marks = steps.reshape(-1, len(process.names)).cumsum(axis=0), np.ravel(record.marks)
-    gaps = tuple(np.diff(clock[marks == j, j], prepend=0) for j in range(len(process.names)))
-    tests = np.array([kstest(x, "expon") if len(x) else (np.nan, np.nan) for x in gaps])
+    steps = resolved(partial(integrals, rates, record), rates, record)[0]
+    spans, statistic = jax.device_get(distances(steps, record.marks))
+    gaps = tuple(x[np.isfinite(x)] for x in spans)
+    p_value = kstwo.sf(statistic, np.maximum(list(map(len, gaps)), 1))
     note = "The p-values take the parameters as known, and are too large for fitted ones."
-    return Rescaling(gaps, tests[:, 0], tests[:, 1], process.names, note)
+    return Rescaling(gaps, statistic, p_value, process.names, note)
+
+
+@jax.jit
+def distances(steps: Array, marks: Array) -> tuple[Array, Array]:
+    """For each type its gaps, infinite in the other rows, and their distance from the law."""
+    clock = steps.reshape(marks.size, -1).T.cumsum(axis=1)
+    own = marks.ravel() == jnp.arange(len(clock))[:, None]
+    before = jnp.pad(lax.cummax(jnp.where(own, clock, 0), axis=1), ((0, 0), (1, 0)))[:, :-1]
+    gaps, count = jnp.where(own, clock - before, jnp.inf), own.sum(axis=1, keepdims=True)
+    rank = jnp.arange(marks.size, dtype=clock.dtype)
+    excess = -jnp.expm1(-jnp.sort(gaps)) - rank / count
+    largest = jnp.where(rank < count, jnp.maximum(excess, 1 / count - excess), 0).max(axis=1)
+    return gaps, jnp.where(own.any(axis=1), largest, jnp.nan) + 0 * clock[:, -1]
 
 
 @partial(jax.jit, static_argnums=2)
-def integrals(rates: history.Rates, record: Record, panels: int) -> Array:
-    return history.follow(rates, record, panels).integrals
+def integrals(rates: history.Rates, record: Record, grid: Grid) -> Array:
+    return history.follow(rates, record, grid).integrals

@@ -1,7 +1,7 @@
 """Stabilised weights that take a cohort to a randomised trial, and the curves under them."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from sokolstat.core.linalg import root_of, sums_of
+from sokolstat.core.loops import choose
 from sokolstat.core.status import Status, first_failure
 from sokolstat.counting.additive import Design, inverse_grams, regress
 from sokolstat.counting.intervals import Histories, RiskSets, running
@@ -50,7 +51,7 @@ def partial_likelihood(x: Array, counts: Array, cause: Cause) -> PartialLikeliho
 
 
 @jax.jit
-def by_cox(x: Array, counts: Array, cause: Cause, _: Array) -> Intensity:
+def by_cox(x: Array, counts: Array, cause: Cause) -> Intensity:
     problem, sets, zero = partial_likelihood(x, counts, cause), cause.sets, jnp.zeros_like(x[0])
     found = problem.minimise(zero, _box(cause.used, x.dtype), _limits(x.dtype), careful=True)
     scores = problem.scores_of(found.x)[0]
@@ -154,6 +155,34 @@ def log_weights(
     loadings = jnp.hstack([fit.loadings for fit in fits])
     curves = jnp.hstack([fit.curves[k] for fit, k in zip(fits, cohort.passed, strict=True)])
     return offset + cohort.histories.earlier(gained), loadings, curves
+
+
+class Drivers(NamedTuple):
+    """What the models of treatment and censoring are fitted on."""
+
+    x: Any
+    causes: tuple[Cause, Cause]
+    windows: tuple  # for each cause, if its model is additive
+    entry: tuple | None  # if some enter on treatment: the two designs, and the first rows
+
+
+def weights(drivers: Drivers, cohort: Cohort, counts: Any) -> tuple[tuple[Intensity, ...], tuple]:
+    """The fitted intensities and the log weights, with each subject counted so many times."""
+    rows, fits = counts[cohort.subject], ()
+    for cause, window in zip(drivers.causes, drivers.windows, strict=True):
+        args = drivers.x, rows, cause
+        fit = by_cox(*args) if window is None else by_aalen(*args, window)
+        fits += (_if_it_occurs(fit, rows, cause.sets),)
+    entry = 0 * rows
+    if drivers.entry is not None:
+        entry = at_entry(*drivers.entry[:2], rows * drivers.entry[2], cohort.treated)
+    return fits, log_weights(cohort, drivers.causes, fits, entry)
+
+
+@jax.jit
+def _if_it_occurs(fit: Intensity, rows: Array, sets: RiskSets) -> Intensity:
+    """A cause that never occurs needs no weights."""
+    return choose((rows * sets.event).any(), fit, jax.tree.map(jnp.zeros_like, fit))
 
 
 @partial(jax.jit, static_argnums=4)

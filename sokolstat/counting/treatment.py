@@ -7,8 +7,10 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
-from sokolstat.core.loops import progress, roomy
+from sokolstat.core.batching import run_keyed
+from sokolstat.core.loops import roomy
 from sokolstat.core.options import count, positive, require_choice, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.report import Report, Summary, Table, labels
@@ -17,7 +19,7 @@ from sokolstat.core.status import FitError, Status, first_failure
 from sokolstat.counting import reweighting
 from sokolstat.counting.curves import Curves, Steps
 from sokolstat.counting.proportional import explain
-from sokolstat.counting.reweighting import Intensity, Trial
+from sokolstat.counting.reweighting import Cohort, Drivers, Intensity, Trial
 from sokolstat.counting.study import Study, lay_out
 
 CAUSES = "treatment", "censoring"
@@ -179,7 +181,8 @@ def treatment_effect(
     )
 
     everyone = (np.arange(roomy(len(study.labels) + 1)) < len(study.labels)).astype(dtype)
-    fits, log = _weights(study, everyone, model, bandwidth)
+    design = _design(study, bandwidth if model == "additive" else None)
+    fits, log = reweighting.weights(design, study.cohort, everyone)
     _require_fitted(study, fits, everyone, model)
     found = jax.device_get(reweighting.trial(study.cohort, everyone, log, cap, True))
     if not np.isfinite(found.values).all():
@@ -190,13 +193,9 @@ def treatment_effect(
     naive = jax.device_get(reweighting.trial(study.cohort, everyone, plain, cap, True))
     note = "Standard errors are robust by subject, and take the weights as known."
     if bootstrap:
-        draws = []
-        for drawn in progress(jax.random.split(key, bootstrap), "bootstrap"):  # pyright: ignore
-            counts = np.asarray(_resample(drawn, everyone > 0), dtype)
-            refits, log = _weights(study, counts, model, bandwidth)
-            if not any(fit.status for fit in refits):
-                draws.append(reweighting.trial(study.cohort, counts, log, cap, False).values)
-        found, note = _bootstrapped(found, draws, bootstrap)
+        refit = Partial(_resampled, design, study.cohort, everyone, cap)
+        draws, statuses = run_keyed(refit, key, bootstrap, label="bootstrap", width=1)  # pyright: ignore
+        found, note = _bootstrapped(found, draws[statuses == 0], bootstrap)
 
     size = int(study.cohort.size)
     times, subjects = study.cohort.sets.times[:size], len(study.labels)
@@ -211,31 +210,27 @@ def treatment_effect(
     )
 
 
-_resample = jax.jit(unit_counts)
+def _design(study: Study, bandwidth: Any) -> Drivers:
+    windows = tuple(
+        None
+        if bandwidth is None
+        else np.searchsorted(cause.sets.times, study.stop + np.array([[-1], [1]]) * bandwidth)
+        for cause in study.causes
+    )
+    entry = (*study.at_entry, study.first) if study.cohort.treated[study.first].any() else None
+    return Drivers(study.x, study.causes, windows, entry)
 
 
-def _weights(
-    study: Study, counts: np.ndarray, model: str, bandwidth: Any
-) -> tuple[list[Intensity], tuple]:
-    rows, fits = counts[study.subject], []
-    for cause in study.causes:
-        if model == "cox":
-            fit = reweighting.by_cox(study.x, rows, cause, None)
-        else:
-            window = np.searchsorted(
-                cause.sets.times, study.stop + np.array([[-1], [1]]) * bandwidth
-            )
-            fit = reweighting.by_aalen(study.x, rows, cause, window)
-        if not (rows * cause.sets.event).any():  # it never occurs, so needs no weights
-            fit = Intensity(*(np.zeros_like(x) for x in fit))  # pyright: ignore
-        fits.append(fit)
-    entry, on = np.zeros_like(rows), study.cohort.treated
-    if on[study.first].any():
-        entry = reweighting.at_entry(*study.at_entry, rows * study.first, on)
-    return fits, reweighting.log_weights(study.cohort, study.causes, tuple(fits), entry)
+def _resampled(drivers: Drivers, cohort: Cohort, everyone: Array, cap: Array, key: Array) -> tuple:
+    counts = unit_counts(key, everyone > 0).astype(everyone.dtype)
+    fits, log = reweighting.weights(drivers, cohort, counts)
+    status = first_failure(*(fit.status for fit in fits))
+    return reweighting.trial(cohort, counts, log, cap, False).values, status
 
 
-def _require_fitted(study: Study, fits: list[Intensity], counts: np.ndarray, model: str) -> None:
+def _require_fitted(
+    study: Study, fits: tuple[Intensity, ...], counts: np.ndarray, model: str
+) -> None:
     for name, cause, fit in zip(CAUSES, study.causes, fits, strict=True):
         if not (status := Status(int(fit.status))):
             continue
@@ -253,7 +248,7 @@ def _require_fitted(study: Study, fits: list[Intensity], counts: np.ndarray, mod
         raise FitError(status, None, f"The model of {name} failed. {why}")
 
 
-def _bootstrapped(found: Trial, draws: list, replicates: int) -> tuple[Trial, str]:
+def _bootstrapped(found: Trial, draws: np.ndarray, replicates: int) -> tuple[Trial, str]:
     if len(draws) < max(replicates / 2, 2):
         raise FitError(
             Status.NOT_IDENTIFIED,

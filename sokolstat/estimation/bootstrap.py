@@ -4,16 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
-from sokolstat.core.loops import CHUNK, scan
+from sokolstat.core.batching import run_keyed
 from sokolstat.core.resampling import block_counts, unit_counts
 from sokolstat.estimation.covariance import Recipe
-from sokolstat.estimation.fitting import Task, solve
+from sokolstat.estimation.fitting import solve
+from sokolstat.estimation.questions import Fitted
 
 
-def _counts(key: Array, observed: Array, recipe: Recipe) -> Array:
+def _counts(key: Array, observed: Array, rows: Array, recipe: Recipe) -> Array:
     if recipe.lag is not None:
-        return block_counts(key, len(observed), recipe.lag + 1)
+        return block_counts(key, len(observed), rows, recipe.lag + 1)
     counts = jnp.ones(len(observed), int)
     # Two ways are resampled independently, which is Owen's pigeonhole bootstrap.
     for codes in recipe.clusters[:2] or (jnp.arange(len(observed)),):
@@ -23,22 +25,15 @@ def _counts(key: Array, observed: Array, recipe: Recipe) -> Array:
     return counts
 
 
-@jax.jit
-def _refit(args: tuple[Task, Recipe, Array], _: None, indices: Array) -> tuple[None, Array]:
-    task, recipe, key = args
-
-    def one(index: Array) -> Array:
-        counts = _counts(jax.random.fold_in(key, index), task.problem.observed() > 0, recipe)
-        problem = task.problem.repeated(counts.astype(task.start.dtype))
-        found = solve(problem, task.start, task.box, task.limits)
-        return jnp.where(found.status == 0, found.x, jnp.nan)
-
-    return None, jax.vmap(one)(indices)
+def _refit(fitted: Fitted, rows: Array, key: Array) -> Array:
+    task, outcome, recipe = lax.stop_gradient(fitted)
+    counts = _counts(key, task.problem.observed() > 0, rows, recipe)
+    problem = task.problem.repeated(counts.astype(task.start.dtype))
+    found = solve(problem, outcome.theta, task.box, task.limits)
+    return jnp.where(found.status == 0, found.x, jnp.nan)
 
 
-def draws(task: Task, theta: Array, recipe: Recipe, key: Array, replicates: int) -> Array:
+def draws(fitted: Fitted, key: Array, replicates: int) -> Array:
     """The estimates on each resample; NaN where the refit failed. They are not differentiable."""
-    size = min(max(CHUNK // (task.problem.rows * len(theta)), 1), 16)
-    indices = np.arange(-(-replicates // size) * size).reshape(-1, size)
-    args = lax.stop_gradient(task._replace(start=theta, starters=())), recipe, key
-    return scan(_refit, args, None, indices, label="bootstrap").reshape(-1, len(theta))[:replicates]
+    refit = Partial(_refit, fitted.padded(), np.int32(fitted.task.problem.rows))
+    return jax.device_put(run_keyed(refit, key, replicates, label="bootstrap"))

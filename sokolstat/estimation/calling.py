@@ -2,9 +2,11 @@
 
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sokolstat.core.devices import is_addressable, is_remote
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, positive, require_choice, require_key
 from sokolstat.core.parameters import Layout
@@ -74,8 +76,10 @@ def complete(problem: Any, missing: str) -> tuple[Any, Any]:
     if missing == "raise":
         return problem, None
     arrays = problem.arrays().values()
-    if is_traced(list(arrays)):
-        raise ValueError('missing="drop" cannot see traced data. Fill such rows, at weight zero.')
+    if is_remote(list(arrays)):
+        raise ValueError(
+            'missing="drop" cannot see traced or sharded data. Fill such rows, at weight zero.'
+        )
     kept = np.ones(problem.rows, bool)
     for leaf in arrays:
         if data.has_rows(leaf, problem.rows):
@@ -101,7 +105,7 @@ def planned(plan: Plan, task: Task) -> Outcome:
 def run(
     result: type[Result], task: Task, layout: Layout, kept: Any, record: int, throw: bool
 ) -> Result:
-    outcome = planned(Plan(layout, record), task)
+    outcome = planned(Plan(layout, record), task.padded())
     task = task._replace(starters=()) if task.starters else task
 
     def assembled(outcome: Outcome) -> Result:
@@ -114,7 +118,9 @@ def run(
         refused = status in (Status.BAD_INPUT, Status.TOO_FEW_ROWS, Status.NOT_LINEAR)
         if throw or (refused and not is_traced(task)):
             rows = None if kept is None else np.flatnonzero(kept)
-            detail = None if is_traced(task) else diagnosis.explain(task, outcome, layout, rows)
+            detail = None
+            if is_addressable(task):
+                detail = diagnosis.explain(jax.device_get(task), outcome, layout, rows)
             if refused:
                 raise ValueError(status.cause)
             raise FitError(status, assembled(outcome), detail)

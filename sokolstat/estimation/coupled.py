@@ -38,6 +38,9 @@ class Coupled(eqx.Module):
     def observed(self) -> Array:
         return self.weights > 0
 
+    def padded(self) -> Self:
+        return self
+
     def repeated(self, counts: Array) -> Self:
         return eqx.tree_at(lambda problem: problem.weights, self, counts * self.weights)
 

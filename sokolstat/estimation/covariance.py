@@ -7,13 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sokolstat.core.devices import shards
 from sokolstat.core.linalg import hessian_columns, masked_inverse, positive_part, product
+from sokolstat.core.loops import repeat
+from sokolstat.core.padding import extended
 from sokolstat.core.staging import Staged
 from sokolstat.estimation.least_squares import LeastSquares
 from sokolstat.estimation.problem import Frame, Problem
 from sokolstat.estimation.rowwise import Rowwise
 
 KINDS = ("HC0", "HC1", "HC2", "HC3", "HAC", "classical", "OPG")
+MOST_LAGS = 64  # of sharded rows, for derivatives
 
 
 @jax.tree_util.register_static
@@ -21,15 +25,18 @@ KINDS = ("HC0", "HC1", "HC2", "HC3", "HAC", "classical", "OPG")
 class Form:
     kind: str
     bread: str  # "hessian", "gauss_newton" or "information"
+    room: tuple[int, ...] = ()  # for the sums of each way of clustering; by default the rows
 
 
 class Recipe(NamedTuple):
     form: Form
-    clusters: tuple[
-        Array, ...
-    ] = ()  # codes below the number of rows; for two ways, and their pairs
+    clusters: tuple[Array, ...] = ()  # codes; for two ways, also those of their pairs
     lag: Array | None = None
     information: Staged | None = None
+
+    def padded(self, size: int) -> "Recipe":
+        longer = (x if len(x) == size else extended(x, size) for x in self.clusters)
+        return self._replace(clusters=tuple(longer))
 
 
 class Covariance(NamedTuple):
@@ -142,20 +149,36 @@ def _meat(problem: Problem, theta: Array, frame: Frame, recipe: Recipe) -> tuple
         alone = leverage.max() > 1 - jnp.finfo(theta.dtype).eps ** 0.5
         return jnp.where(alone, jnp.nan, (cross + cross.T) / 2), None
     if recipe.lag is not None:
-        # Bartlett's weights are those of the squared sums over all windows of lag + 1 rows.
-        running, rows = jnp.pad(jnp.cumsum(scores, axis=0), ((1, 0), (0, 0))), len(scores)
-        ends = jnp.arange(1, rows + 1)
-        inside = running[1:] - running[jnp.maximum(ends - recipe.lag - 1, 0)]
-        past = jnp.where((ends >= rows - recipe.lag)[:, None], running[-1] - running[1:], 0)
-        return (inside.T @ inside + past.T @ past) / (recipe.lag + 1).astype(theta.dtype), None
+        return (_by_lags if shards(scores) > 1 else _by_windows)(scores, recipe.lag), None
     if not recipe.clusters:
         return scores.T @ scores, None
 
-    def clustered(codes: Array) -> tuple[Array, Array]:
-        sums = jax.ops.segment_sum(scores, codes, len(scores))
-        sizes = jax.ops.segment_sum(problem.observed().astype(theta.dtype), codes, len(scores))
+    def clustered(codes: Array, room: int) -> tuple[Array, Array]:
+        sums = jax.ops.segment_sum(scores, codes, room)
+        sizes = jax.ops.segment_sum(problem.observed().astype(theta.dtype), codes, room)
         count = (sizes > 0).sum(dtype=theta.dtype)
         return count / (count - 1) * sums.T @ sums, count
 
-    meats, counts = zip(*map(clustered, recipe.clusters), strict=True)
+    rooms = recipe.form.room or [len(scores)] * len(recipe.clusters)
+    meats, counts = zip(*map(clustered, recipe.clusters, rooms), strict=True)
     return sum(meats[:2]) - sum(meats[2:]), jnp.stack(counts).min()
+
+
+def _by_windows(scores: Array, lag: Array) -> Array:
+    """Bartlett's weights are those of the squared sums over all windows of lag + 1 rows."""
+    running, rows = jnp.pad(jnp.cumsum(scores, axis=0), ((1, 0), (0, 0))), len(scores)
+    ends = jnp.arange(1, rows + 1)
+    inside = running[1:] - running[jnp.maximum(ends - lag - 1, 0)]
+    past = jnp.where((ends >= rows - lag)[:, None], running[-1] - running[1:], 0)
+    return (inside.T @ inside + past.T @ past) / (lag + 1).astype(scores.dtype)
+
+
+def _by_lags(scores: Array, lag: Array) -> Array:
+    """The same with a pass for each lag, in which neighbouring devices trade one row."""
+    half = scores.T @ repeat(_add_lag, MOST_LAGS, lag, (scores, scores / 2), lag)[1]
+    return half + half.T
+
+
+def _add_lag(step: Array, state: tuple[Array, Array], lag: Array) -> tuple[Array, Array]:
+    shifted = jnp.roll(state[0], 1, axis=0) * (jnp.arange(len(state[0])) > 0)[:, None]
+    return shifted, state[1] + shifted * (lag - step).astype(shifted.dtype) / (lag + 1)

@@ -35,16 +35,15 @@ class CurveFit(Estimate):
 
     @property
     def fitted(self) -> Array:
-        return self._ask(questions.fitted_values)[0]
+        return self._ask_rows(questions.fitted_values)[0]
 
     @property
     def residuals(self) -> Array:
         """The response less the fitted values, unweighted."""
-        return self._ask(questions.fitted_values)[1]
+        return self._ask_rows(questions.fitted_values)[1]
 
     def _model_on(self, x: Any) -> tuple[Staged, Any]:
-        self._require_one(traced=True)
-        problem, reader = self.task.problem, data.Reader(self.cov.dtype)
+        problem, reader = self._fitted().task.problem, data.Reader(self.cov.dtype)
         if x is None:
             return problem.model, problem.x
         x = data.like(reader.read(x, "x"), problem.x, problem.model.used[1], "x")
@@ -54,7 +53,7 @@ class CurveFit(Estimate):
 
     def predict(self, x: Any = None) -> Array:
         """The curve at `x`, by default the data's."""
-        return self._ask(questions.evaluate, *self._model_on(x))
+        return self._ask_bare(questions.evaluate, *self._model_on(x))
 
     def band(
         self,

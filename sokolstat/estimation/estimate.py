@@ -15,6 +15,7 @@ from jax import Array
 from sokolstat.core.distributions import f_tail
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, probability, require_choice, require_key
+from sokolstat.core.padding import trimmed
 from sokolstat.core.parameters import Layout
 from sokolstat.core.report import Fit, Summary, Table
 from sokolstat.core.staging import stage
@@ -118,6 +119,7 @@ class Estimate(Fit):
     def bic(self) -> Array:
         problem, size = self.task.problem, self.outcome.totals.observations
         if problem.kind == "mle" and problem.weights is not None:
+            self._require_data()
             size = problem.weights.sum(axis=-1)
         return jnp.log(size) * self._dimension - 2 * self.loglik
 
@@ -151,8 +153,40 @@ class Estimate(Fit):
         return summary.summarise(self)
 
     def _ask(self, function: Callable, *args: Any, **options: Any) -> Any:
+        return ask(function, self._fitted().padded(), *args, **options)
+
+    def _ask_bare(self, function: Callable, *args: Any, **options: Any) -> Any:
         self._require_one(traced=True)
-        return ask(function, Fitted(self.task, self.outcome, self.recipe), *args, **options)
+        return ask(function, Fitted(self.task, self.outcome, self.recipe).bare(), *args, **options)
+
+    def _ask_rows(self, function: Callable) -> Any:
+        """For a question whose answer has an entry for each row."""
+        padded = self._fitted().padded()
+        answer = ask(function, padded)
+        rows = self.task.problem.rows
+        return answer if padded.task.problem.rows == rows else trimmed(answer, rows)
+
+    def _fitted(self) -> Fitted:
+        self._require_one(traced=True)
+        self._require_data()
+        return Fitted(self.task, self.outcome, self.recipe)
+
+    def _require_data(self) -> None:
+        if not any(x.size for x in self.task.problem.arrays().values()):
+            raise ValueError(
+                "ss.replicate drops the data of its fits. Ask for this inside the function."
+            )
+
+    def without_data(self) -> "Estimate":
+        """The estimates and their covariance alone, which is all that `replicate` keeps."""
+
+        def emptied(tree: Any) -> Any:
+            return jax.tree.map(
+                lambda x: np.zeros((0, *x.shape[1:]), x.dtype) if x.ndim else x, tree
+            )
+
+        task = self.task._replace(problem=emptied(self.task.problem))
+        return dataclasses.replace(self, task=task, recipe=emptied(self.recipe))
 
     def _level(self, level: Any) -> Any:
         return probability(level, self.cov.dtype)
@@ -181,9 +215,11 @@ class Estimate(Fit):
                 "gauss_newton", as R does. Other fits can use a function `(params, row)` that
                 returns the row's expected information.
         """
-        self._require_one(traced=True)
+        fitted = self._fitted()
         recipe = recipes.build(self.task.problem, self.kept, kind, cluster, lag, bread)
-        outcome = self._ask(questions.recovariance, recipe, settings=(self.layout,), why=_SINGULAR)
+        settings = self.layout, self.recipe.form.bread == recipe.form.bread == "hessian"
+        fitted = fitted._replace(recipe=recipe).padded()
+        outcome = ask(questions.recovariance, fitted, settings=settings, why=_SINGULAR)
         return dataclasses.replace(self, outcome=outcome, recipe=recipe)
 
     def confint(
@@ -208,8 +244,9 @@ class Estimate(Fit):
             return tuple(map(self.layout.unflatten, jnp.where(enough, limits, jnp.nan)))  # pyright: ignore
         if method == "profile":
             self._require_objective("profile")
-        question = questions.wald_limits if method == "wald" else questions.profile_limits
-        lower, upper = self._ask(question, level, settings=(self.layout,))
+            lower, upper = self._ask(questions.profile_limits, level, settings=(self.layout,))
+        else:
+            lower, upper = self._ask_bare(questions.wald_limits, level, settings=(self.layout,))
         return self.layout.ordered(lower), self.layout.ordered(upper)
 
     def bootstrap(self, key: Array, replicates: int = 1000) -> Any:
@@ -217,10 +254,8 @@ class Estimate(Fit):
         return self.layout.unflatten(self._draws(key, replicates))
 
     def _draws(self, key: Any, replicates: int) -> Array:
-        self._require_one(traced=True)
         require_key(key, "The bootstrap")
-        replicates = count(replicates, "replicates", 1)
-        draws = bootstrap.draws(self.task, self.outcome.theta, self.recipe, key, replicates)
+        draws = bootstrap.draws(self._fitted(), key, count(replicates, "replicates", 1))
         if not is_traced(draws) and (failed := np.isnan(np.asarray(draws)[:, 0]).sum()):
             warnings.warn(f"{failed} of {replicates} bootstrap refits failed.", stacklevel=3)
         return draws
@@ -229,7 +264,8 @@ class Estimate(Fit):
         """Any `function(params)`, with its standard error and limits by the delta method."""
         self._require_one(traced=True)
         staged = stage(function, _OfParams(self.layout, False), self.outcome.theta)
-        answer = self._ask(questions.delta, staged, (), self._level(level), None, settings=(False,))
+        args = staged, (), self._level(level), None
+        answer = self._ask_bare(questions.delta, *args, settings=(False,))
         return Interval(*answer, title="Delta method")
 
     def test(self, null: Any, method: str = "wald") -> Test:
@@ -255,7 +291,8 @@ class Estimate(Fit):
             recipes.require_testable(self.task.box, index, values[index], self.names)
         if not size:
             raise ValueError("null must hold at least one constraint.")
-        answer = self._ask(questions.test, null, settings=(method,), why=_UNTESTABLE)
+        asking = self._ask_bare if method == "wald" else self._ask
+        answer = asking(questions.test, null, settings=(method,), why=_UNTESTABLE)
         robust = "" if self.recipe.form.kind == "classical" else f", {self.recipe.form.kind}"
         return Test(*answer, df=size, title=_TITLES[method] + robust)
 
@@ -276,7 +313,6 @@ class Estimate(Fit):
 
     def influence(self) -> Influence:
         """Each row's leverage, Cook's distance and one-step effect on the estimates."""
-        answer = self._ask(questions.influence)
-        size = self.task.problem.rows
-        rows = jnp.arange(size) if self.kept is None else jnp.flatnonzero(self.kept, size=size)
+        answer, size = self._ask_rows(questions.influence), self.task.problem.rows
+        rows: Any = np.arange(size) if self.kept is None else jnp.flatnonzero(self.kept, size=size)
         return Influence(rows, *answer, names=self.names)

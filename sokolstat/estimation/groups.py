@@ -13,12 +13,12 @@ from sokolstat.core import frames
 from sokolstat.core.distributions import cutoff
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import probability
+from sokolstat.core.padding import is_padded_form
 from sokolstat.core.parameters import Layout
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.core.status import Status, blank
 from sokolstat.estimation import calling, data, diagnosis
 from sokolstat.estimation.curve_fit import CurveFit
-from sokolstat.estimation.curves import Curve
 from sokolstat.estimation.fitting import Plan, Task
 from sokolstat.estimation.recipes import label_columns
 
@@ -185,28 +185,17 @@ def _fit_padded(task: Task, plan: Plan, members: list[np.ndarray], lengths: np.n
     )
 
 
-def _padding_is_inert(task: Task, each: _Each, members: list, lengths: np.ndarray) -> bool:
-    """Whether the model ignored the repeated rows; one that uses `x.mean()` does not."""
-    sizes = np.array([len(rows) for rows in members])
-    padded = sizes < lengths
-    fitted = np.flatnonzero(padded & (np.asarray(each.status) == 0))
-    for group in fitted[np.unique(sizes[fitted], return_index=True)[1][:3]]:
-        rows, theta = members[group], np.asarray(each.theta)[group]
-        longer = rows.take(np.arange(int(lengths[group])), mode="clip")
-        exact, seen = (
-            np.asarray(_mean(task.problem.take(index), theta)) for index in (rows, longer)
-        )
-        if (
-            np.abs(seen[: len(rows)] - exact).max()
-            > 1e3 * np.finfo(exact.dtype).eps * np.abs(exact).max()
-        ):
-            return False
-    return len(fitted) > 0 or not (padded & (sizes > len(task.start))).any()
-
-
-@jax.jit
-def _mean(problem: Any, theta: Array) -> Array:
-    return problem.mean(theta)
+def _can_pad(problem: Any, rows: int, size: int) -> bool:
+    """Whether the model provably ignores the repeated rows; one that uses `x.mean()` does not."""
+    short, long = (problem.take(np.zeros(length, int)).model for length in (rows, size))
+    # Here the longer model keeps its own numbers, so none may depend on the length.
+    numbers = short.constants[-1], long.constants[-1]
+    programs = short.origin.program.jaxpr, long.origin.program.jaxpr
+    return (
+        not is_traced(numbers)
+        and np.array_equal(*numbers)
+        and is_padded_form(*programs, rows, size)
+    )
 
 
 def fit_groups(task: Task, layout: Layout, groups: Labels, kept: Any, record: int) -> GroupedFit:
@@ -222,11 +211,8 @@ def fit_groups(task: Task, layout: Layout, groups: Labels, kept: Any, record: in
     for tier in np.unique(tiers):
         lengths[tiers == tier] = exact[tiers == tier].max()
 
-    ours = isinstance(task.problem.model.origin.function, Curve)
-    each = None if is_traced(task) and not ours else _fit_padded(task, plan, members, lengths)
-    if each is None or not (
-        ours or (not is_traced(each) and _padding_is_inert(task, each, members, lengths))
-    ):
-        each = _fit_padded(task, plan, members, exact)
+    pairs = {*zip(exact.tolist(), lengths.tolist(), strict=True)}
+    safe = all(_can_pad(task.problem, rows, size) for rows, size in pairs if rows < size)
+    each = _fit_padded(task, plan, members, lengths if safe else exact)
     dropped = 0 if kept is None else int((~kept).sum())
     return GroupedFit(each, task, groups.codes, layout, groups.keys, groups.values, dropped)  # pyright: ignore

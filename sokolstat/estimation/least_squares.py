@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from sokolstat.core.linalg import gram, jacobian, masked_inverse, root_of
+from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.staging import Staged
 from sokolstat.core.status import Status, first_failure
 from sokolstat.estimation import data
@@ -80,6 +82,23 @@ class LeastSquares(NamedTuple):
         caller = self.model.origin.adapter
         theta = jax.ShapeDtypeStruct((caller.layout.size,), self.y.dtype)
         return self._replace(model=self.model.restaged(theta, x), x=x, y=y)
+
+    def padded(self) -> "LeastSquares":
+        rows, program = self.rows, self.model.origin.program
+        size = padded_rows(self, rows, -(-program.cost // rows))
+        if size is None:
+            return self
+        counts = np.ones(rows, self.y.dtype) if self.counts is None else self.counts
+        x, y, weights = jax.tree.map(
+            lambda leaf: extended(leaf, size) if data.has_rows(leaf, rows) else leaf,
+            (self.x, self.y, self.weights),
+        )
+        theta = jax.ShapeDtypeStruct((self.model.origin.adapter.layout.size,), y.dtype)
+        model = self.model.padded(rows, size, theta, x)
+        if model is None or model.result.shape not in (y.shape, ()):
+            return self
+        rest = self.noise, self.scale, self.ridge, extended(counts, size, 0)
+        return LeastSquares(model, x, y, weights, *rest)  # pyright: ignore[reportArgumentType]
 
     def repeated(self, counts: Array) -> "LeastSquares":
         return self._replace(counts=counts if self.counts is None else counts * self.counts)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from sokolstat.core.devices import shards
 from sokolstat.core.options import count, require_key
 from sokolstat.core.parameters import flatten
 from sokolstat.core.precision import working_dtype
@@ -203,6 +204,6 @@ def _fit(
     if optimizer is not None:
         first = Descent.of(optimizer, task, key, count(steps, "optimizer_steps", 1), size)
         task = task._replace(starters=(first, *task.starters))
-    elif not task.starters and problem.rows >= 16 * PILOT_ROWS:
+    elif not task.starters and problem.rows >= 16 * PILOT_ROWS and shards(problem) == 1:
         task = task._replace(starters=(Pilot(),))
     return calling.run(Estimate, task, layout, kept, max_steps * history, throw)

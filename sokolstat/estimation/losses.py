@@ -3,7 +3,10 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+
+from sokolstat.core.linalg import sums_of
 
 
 def _huber(u: Array) -> Array:
@@ -39,7 +42,17 @@ LOSSES = ("squares", *ROBUST)
 def median_scale(residuals: Array, counts: Array) -> Array:
     """The median absolute residual over 0.6745, as in R's `rlm`, with each repeated by `counts`."""
     sizes = jnp.abs(residuals).ravel()
-    order = jnp.argsort(sizes)
-    seen = jnp.cumsum(counts.ravel()[order])
-    middle = jnp.stack([(2 * seen < seen[-1]).sum(), (2 * seen <= seen[-1]).sum()])
-    return sizes[order[middle]].mean() / 0.6745
+    counts, whole = counts.ravel(), np.dtype(f"int{8 * sizes.dtype.itemsize}")
+    # Bisection on the bits needs only sums, where a sort would gather sharded rows.
+    bits, half = lax.bitcast_convert_type(lax.stop_gradient(sizes), whole), counts.sum() / 2
+
+    def refine(place: Array, middle: Array) -> Array:
+        trial = middle | (1 << (8 * whole.itemsize - 2 - place)).astype(whole)
+        below = sums_of([jnp.where(bits < side, counts, 0) for side in trial])
+        return jnp.where(jnp.stack([below[0] < half, below[1] <= half]), trial, middle)
+
+    middle = lax.fori_loop(0, 8 * whole.itemsize - 1, refine, np.zeros(2, whole))
+    # The nearest entry carries the derivative. The compiler may round it differently here.
+    gaps = jnp.abs(sizes - lax.bitcast_convert_type(middle, sizes.dtype)[:, None])
+    nearest = jnp.argmin(jnp.where(counts > 0, gaps, jnp.inf), axis=1, keepdims=True)
+    return jnp.where(jnp.arange(len(sizes)) == nearest, sizes, 0).sum() / (2 * 0.6745)

@@ -40,6 +40,10 @@ class Problem(Protocol):
         """The problem on some of its rows."""
         ...
 
+    def padded(self) -> Self:
+        """The problem with rows that count for nothing, at a length that many share."""
+        ...
+
     def repeated(self, counts: Array) -> Self:
         """The problem with each row counted so many times."""
         ...

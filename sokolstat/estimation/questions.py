@@ -24,6 +24,14 @@ class Fitted(NamedTuple):
     outcome: Outcome
     recipe: Recipe
 
+    def padded(self) -> "Fitted":
+        task = self.task.padded()
+        return Fitted(task, self.outcome, self.recipe.padded(task.problem.rows))
+
+    def bare(self) -> "Fitted":
+        """For a question that needs no data, and so should compile once for all."""
+        return Fitted(self.task._replace(problem=None), self.outcome, Recipe(self.recipe.form))
+
 
 class _Answer(NamedTuple):
     value: Any
@@ -51,11 +59,9 @@ def ask(
     return answer.value
 
 
-def recovariance(fitted: Fitted, recipe: Recipe, layout: Layout) -> tuple:
-    task, outcome, before = fitted
-    naive = (
-        outcome.covariance.naive if before.form.bread == recipe.form.bread == "hessian" else None
-    )
+def recovariance(fitted: Fitted, layout: Layout, same_bread: bool) -> tuple:
+    task, outcome, recipe = fitted
+    naive = outcome.covariance.naive if same_bread else None
     found = covariance(task.problem, outcome.theta, outcome.frame, recipe, naive)
     cov = found.matrix(outcome.frame.basis)
     se = standard_errors(cov, outcome.frame.basis.any(axis=0), task.box)

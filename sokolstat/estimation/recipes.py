@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from sokolstat.core import frames
-from sokolstat.core.loops import is_traced
+from sokolstat.core.devices import is_addressable, shards
+from sokolstat.core.loops import is_traced, roomy
 from sokolstat.core.options import count, require_choice
 from sokolstat.core.staging import stage
 from sokolstat.estimation import data
@@ -38,11 +39,14 @@ def build(problem: Any, kept: Any, kind: str | None, cluster: Any, lag: Any, bre
         default = int(4 * (problem.rows / 100) ** (2 / 9))
         lag = np.int32(count(default if lag is None else lag, "lag", 0))
     clusters = () if cluster is None else _clusters(problem, kept, cluster)
+    room = ()
+    if shards(problem) > 1 and not is_traced(clusters):  # the devices trade this many sums
+        room = tuple(roomy(int(codes.max()) + 1) for codes in clusters)
     if callable(bread) and not curve:
-        return Recipe(Form(kind, "information"), clusters, lag, _information(problem, bread))
+        return Recipe(Form(kind, "information", room), clusters, lag, _information(problem, bread))
     bread = bread or ("gauss_newton" if curve and kind == "classical" else "hessian")
     require_choice(bread, "bread", ("hessian", "gauss_newton") if curve else ("hessian",))
-    return Recipe(Form(kind, bread), clusters, lag)
+    return Recipe(Form(kind, bread, room), clusters, lag)
 
 
 def label_columns(spec: Any, table: Any, name: str, rows: int) -> dict:
@@ -83,6 +87,10 @@ def _clusters(problem: Any, kept: Any, cluster: Any) -> tuple[Array, ...]:
 def _codes(key: Any, column: Any) -> Any:
     if is_traced(column):
         return jnp.unique(column, return_inverse=True, size=len(column))[1].astype(int)
+    if not is_addressable(column):  # no process sees them all, so they must be codes already
+        if column.dtype.kind not in "iu" or column.min() < 0 or column.max() >= len(column):
+            raise ValueError(f"Across processes, {key} must number its clusters from zero.")
+        return column
     return frames.codes({key: np.asarray(column)}, len(column))
 
 

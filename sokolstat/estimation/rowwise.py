@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from sokolstat.core.linalg import hessian_columns, jacobian, masked_inverse
 from sokolstat.core.loops import over_blocks
+from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.staging import Staged
 from sokolstat.core.status import Status, first_failure
 from sokolstat.estimation import data
@@ -60,6 +62,14 @@ class Rowwise(NamedTuple):
 
     def _on(self, table: tuple) -> "Rowwise":
         return self._replace(data=table[0], weights=table[1])
+
+    def padded(self) -> "Rowwise":
+        size = padded_rows(self, self.rows, self.function.origin.program.cost)
+        if size is None:
+            return self
+        ones = np.ones(self.rows, self.function.result.dtype)
+        weights = extended(ones if self.weights is None else self.weights, size, 0)
+        return self._on((jax.tree.map(lambda x: extended(x, size), self.data), weights))
 
     def repeated(self, counts: Array) -> "Rowwise":
         return self._replace(weights=counts if self.weights is None else counts * self.weights)

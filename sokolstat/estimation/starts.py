@@ -1,6 +1,6 @@
 """Ways to improve a start. The solver then finishes on the whole problem, and so does inference."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -103,6 +103,7 @@ class Descent(eqx.Module):
     key: Array | None
     steps: Array
     batch_size: int | None = eqx.field(static=True)
+    counts_rows: ClassVar[bool] = True  # so padding would change its steps
 
     @classmethod
     def of(cls, optimizer: Any, task: Task, key: Any, steps: int, size: int | None) -> "Descent":

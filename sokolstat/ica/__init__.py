@@ -2,6 +2,6 @@
 
 from sokolstat.ica.causal_order import CausalOrder, lingam
 from sokolstat.ica.components import Components, fit
-from sokolstat.ica.contamination import Contamination, contamination
+from sokolstat.ica.experiment import Contamination, contamination
 
 __all__ = ["CausalOrder", "Components", "Contamination", "contamination", "fit", "lingam"]

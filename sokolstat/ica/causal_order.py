@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
+from sokolstat.core.batching import run_keyed
 from sokolstat.core.graphs import Graph
-from sokolstat.core.loops import scan
 from sokolstat.core.options import count, require_choice, require_key
 from sokolstat.core.precision import working_dtype
 from sokolstat.core.report import Fit, Summary, Table, labels
@@ -151,21 +152,21 @@ def lingam(
 
 def _search(method: str, data: whitening.Moments) -> tuple[Array, Array]:
     """An order, and each variable's parents."""
-    rows, matrix = lax.stop_gradient((data.centred / data.scale, data.correlation))
+    rows, matrix, n = lax.stop_gradient((data.centred / data.scale, data.correlation, data.rows))
     if method == "direct":
-        order = ordering.direct(rows.T)
+        order = ordering.direct(rows.T, n)
     else:
-        tolerance = jnp.array(0.01 / len(rows) ** 0.5, rows.dtype)
-        order = ordering.by_ica(Unmix(len(matrix))((rows, None, tolerance)).unmixing)
-    return order, ordering.pruned(matrix, order, len(rows))
+        unmixed = Unmix(len(matrix))((whitening.Sample(rows, n), None, 0.01 / n**0.5))
+        order = ordering.by_ica(unmixed.unmixing)
+    return order, ordering.pruned(matrix, order, n)
 
 
-@partial(jax.jit, static_argnums=0)
-def _resample(method: str, x: Array, _: None, key: Array) -> tuple[None, Array]:
-    rows = jax.random.randint(jax.random.wrap_key_data(key), (len(x),), 0, len(x))
-    data = whitening.moments(x[rows])
+def _resample(method: str, sample: whitening.Sample, key: Array) -> Array:
+    x, rows = sample
+    drawn = jax.random.randint(key, (len(x),), 0, rows.astype(int))
+    data = whitening.moments(whitening.Sample(x[drawn], rows))
     status = first_failure(data.status, whitening.whitener(data.correlation, x.shape[1])[1])
-    return None, jnp.where(status == 0, _search(method, data)[1].astype(x.dtype), jnp.nan)
+    return jnp.where(status == 0, _search(method, data)[1].astype(x.dtype), jnp.nan)
 
 
 _RESAMPLE = {method: partial(_resample, method) for method in ("direct", "ica")}
@@ -177,24 +178,24 @@ class _Plan:
     names: Names
     bootstrap: int
 
-    def __call__(self, inputs: tuple[Array, Array | None]) -> CausalOrder:
-        x, key = inputs
-        found = _fit(self.method, self.names, x)
+    def __call__(self, inputs: tuple[whitening.Sample, Array | None]) -> CausalOrder:
+        sample, key = inputs
+        found = _fit(self.method, self.names, sample)
         if key is None:
             return found
-        keys = jax.random.bits(key, (self.bootstrap, 2), np.uint32)
-        edges = scan(_RESAMPLE[self.method], lax.stop_gradient(x), None, keys, label="bootstrap")
+        search = Partial(_RESAMPLE[self.method], lax.stop_gradient(sample))
+        edges = run_keyed(search, key, self.bootstrap, label="bootstrap")
         return dataclasses.replace(found, frequencies=jnp.nanmean(edges, axis=0))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _fit(method: str, names: Names, x: Array) -> CausalOrder:
-    (n, p), data = x.shape, whitening.moments(x)
+def _fit(method: str, names: Names, sample: whitening.Sample) -> CausalOrder:
+    n, p, data = sample.rows, sample.values.shape[1], whitening.moments(sample)
     order, parents = _search(method, data)
     effects, se = ordering.regressions(data.correlation, parents, n)
     whitener, rank = whitening.whitener(data.correlation[order][:, order], p)
     places = jnp.argsort(order)
-    noises = whitening.Blocks.of(data.centred, whitener[places][:, places] / data.scale, np.float32)
+    noises = whitening.Blocks.of(data, whitener[places][:, places] / data.scale, np.float32)
     ratios = effects / jnp.where(parents, se, 1)
     oriented, dependent, gaussian = _verdict(*lax.stop_gradient((noises, ratios)), n)
 
@@ -209,7 +210,7 @@ def _fit(method: str, names: Names, x: Array) -> CausalOrder:
     return CausalOrder(status, candidate, oriented, dependent, identified, None, names, method)
 
 
-def _verdict(noises: whitening.Blocks, ratios: Array, n: int) -> tuple[Array, Array, Array]:
+def _verdict(noises: whitening.Blocks, ratios: Array, n: Array) -> tuple[Array, Array, Array]:
     """Which edges have a direction, from their t ratios; which noises are dependent or Gaussian."""
     noises = evidence.without_outliers(noises)
     survey = evidence.Survey.of(noises)

@@ -1,6 +1,6 @@
 """Independent component analysis, with standard errors and a verdict for each source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float
 from sokolstat.core.linalg import root_of
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, positive, require_key
+from sokolstat.core.padding import trimmed
 from sokolstat.core.precision import working_dtype
 from sokolstat.core.report import Fit, Summary, Table, labels
 from sokolstat.core.status import Status, first_failure, settle
@@ -133,7 +134,10 @@ def fit(
     tolerance = default_tolerance(len(x), k) if tolerance is None else tolerance
     rough = len(x) * k > SMALL and not is_traced(tolerance) and bool(tolerance >= ROUGH)
     plan, inputs = Unmix(k, rough, names), (x, key, positive(tolerance, "tolerance", dtype))
-    return settle(whitening.run(plan, inputs, names, reducible=True), throw=throw)
+    found = whitening.run(plan, inputs, names, reducible=True)
+    if len(found.centred) > len(x):
+        found = replace(found, centred=trimmed(found.centred, len(x)))
+    return settle(found, throw=throw)
 
 
 def default_tolerance(rows: int, k: int) -> float:
@@ -147,11 +151,12 @@ class Unmix:
     names: Names = None
 
     @partial(jax.jit, static_argnums=0)
-    def __call__(self, inputs: tuple[Array, Array | None, Array]) -> Components:
-        (x, key, tolerance), k = inputs, self.size
-        data, dtype = whitening.moments(x), np.float32 if self.rough else x.dtype
+    def __call__(self, inputs: tuple[whitening.Sample, Array | None, Array]) -> Components:
+        (sample, key, tolerance), k = inputs, self.size
+        x, n = sample.values, lax.stop_gradient(sample.rows)
+        data, dtype = whitening.moments(sample), np.float32 if self.rough else x.dtype
         whitener, rank = whitening.whitener(data.correlation, k)
-        white = whitening.Blocks.of(data.centred, whitener / data.scale, dtype)
+        white = whitening.Blocks.of(data, whitener / data.scale, dtype)
         start = jax.random.normal(jax.random.key(0) if key is None else key, (k, k), np.float32)
         tolerance = jnp.maximum(tolerance, 200 * jnp.finfo(dtype).eps).astype(dtype)
         point = rotation.solve(*lax.stop_gradient((white, start.astype(dtype), tolerance)))
@@ -159,8 +164,8 @@ class Unmix:
 
         sources = evidence.without_outliers(white.turned(turn))
         survey = evidence.Survey.of(sources)
-        leak_se, contrast = (f(len(x)).astype(x.dtype) for f in (survey.leak_se, survey.contrast))
-        clear = evidence.non_gaussian(contrast, len(x), GAUSSIAN_LEVEL)
+        leak_se, contrast = (f(n).astype(x.dtype) for f in (survey.leak_se, survey.contrast))
+        clear = evidence.non_gaussian(contrast, n, GAUSSIAN_LEVEL)
         dependent = evidence.dependent(*lax.stop_gradient((sources, survey)), DEPENDENCE_LEVEL)
         angle = jnp.maximum(leak_se, leak_se.T)
         resolved = (clear[:, None] | clear) & (angle < WIDEST_ANGLE) & ~dependent

@@ -44,11 +44,11 @@ class Survey(NamedTuple):
         slope = jnp.stack([1 - found[1], 2 * (found[0] - found[2])]) - linear
         return cls(mean, linear, variance, slope, *found[6:])
 
-    def contrast(self, n: int) -> Array:
+    def contrast(self, n: Array) -> Array:
         """A z statistic, negative for heavy tails."""
         return (self.log_cosh - GAUSSIAN_CONTRAST) * (n**0.5 / CONTRAST_SPREAD)
 
-    def leak_se(self, n: int) -> Array:
+    def leak_se(self, n: Array) -> Array:
         """The standard errors of `unmixing @ true mixing`."""
         stability, noise = jnp.abs(self.slope[0]), self.variance[0]
         spread = root_of((noise[:, None] + noise + stability**2) / n)
@@ -136,7 +136,7 @@ def critical(level: float, tests: int) -> float:
     return -float(ndtri(level / 2 / max(tests, 1)))
 
 
-def non_gaussian(z: Array, n: int, level: float) -> Array:
+def non_gaussian(z: Array, n: Array, level: float) -> Array:
     """Which contrasts are beyond what a search through Gaussian data would find.
 
     The largest was sought among all directions, the next among those left, and so on. The bounds
@@ -148,6 +148,8 @@ def non_gaussian(z: Array, n: int, level: float) -> Array:
     left, u = np.arange(len(z), 0, -1)[:, None], np.geomspace(1, 200, 2000)
     peaks = (left - 1) / 2 * np.log(ROUGHNESS) + (left / 2 - 1) * np.log(u**2 / 2) - u**2 / 2
     likely = (peaks - gammaln(left / 2) > np.log(level)) | (u**2 < left)
-    bounds = (np.where(likely, u, 0).max(axis=1) * (1 + 2 * left[:, 0] / n)).astype(z.dtype)
+    bounds = np.where(likely, u, 0).max(axis=1).astype(z.dtype) * (
+        1 + 2 * left[:, 0].astype(z.dtype) / n
+    )
     order = jnp.argsort(-jnp.abs(z))
     return (jnp.cumsum(jnp.abs(z)[order] <= bounds) == 0)[jnp.argsort(order)]

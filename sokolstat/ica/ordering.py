@@ -9,19 +9,20 @@ from sokolstat.core.linalg import inverse
 from sokolstat.ica.evidence import GAUSSIAN_CONTRAST, log_cosh
 
 
-def _entropy(u: Array) -> Array:
+def _entropy(u: Array, n: Array) -> Array:
     """Hyvarinen's (1998) approximation for standardised rows, less the entropy of a Gaussian."""
-    even = (log_cosh(u) - GAUSSIAN_CONTRAST).mean(axis=-1)
-    return -79.047 * even**2 - 7.4129 * (u * jnp.exp(-u * u / 2)).mean(axis=-1) ** 2
+    n, padding = n.astype(u.dtype), (u.shape[-1] - n).astype(u.dtype)
+    even = ((log_cosh(u) - GAUSSIAN_CONTRAST).sum(axis=-1) + padding * GAUSSIAN_CONTRAST) / n
+    return -79.047 * even**2 - 7.4129 * ((u * jnp.exp(-u * u / 2)).sum(axis=-1) / n) ** 2
 
 
-def direct(rows: Array) -> Array:
+def direct(rows: Array, n: Array) -> Array:
     """DirectLiNGAM: take the variable that looks most like a cause, regress it out, and repeat."""
-    p, n = rows.shape
+    p = len(rows)
 
     def residuals(rows: Array, i: Array) -> Array:
         left = rows - (rows @ rows[i] / n)[:, None] * rows[i]
-        return left * lax.rsqrt((left**2).mean(axis=1, keepdims=True) + jnp.finfo(rows.dtype).tiny)
+        return left * lax.rsqrt((left**2).sum(axis=1)[:, None] / n + jnp.finfo(rows.dtype).tiny)
 
     def take(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, order = state
@@ -31,10 +32,10 @@ def direct(rows: Array) -> Array:
         def as_cause(i: Array, entropies: Array) -> Array:
             # The difference cancels, so only what follows it is in single precision.
             left = (rows - likeness[i][:, None] * rows[i]) * scale[i][:, None]
-            return entropies.at[i].set(_entropy(left.astype(np.float32)))
+            return entropies.at[i].set(_entropy(left.astype(np.float32), n))
 
         joint = lax.fori_loop(step, p, as_cause, jnp.zeros((p, p), np.float32))
-        joint += _entropy(rough)[:, None]
+        joint += _entropy(rough, n)[:, None]
         waiting = jnp.arange(p) >= step
         doubt = jnp.where(waiting, jnp.maximum(joint - joint.T, 0) ** 2, 0).sum(axis=1)
         best = jnp.argmin(jnp.where(waiting, doubt, jnp.inf))
@@ -61,13 +62,13 @@ def by_ica(unmixing: Array) -> Array:
     return lax.scan(take, jnp.ones(p, bool), length=p)[1]
 
 
-def pruned(matrix: Array, order: Array, n: int) -> Array:
+def pruned(matrix: Array, order: Array, n: Array) -> Array:
     """Each variable's parents among those before it, by backward elimination.
 
     An edge stays while its squared t exceeds an extended BIC's charge.
     """
     p, rank = len(order), jnp.argsort(order)
-    charge = np.log(n * max(p * (p - 1) / 2, 1) ** 2).item()
+    charge = jnp.log(n * max(p * (p - 1) / 2, 1) ** 2)
 
     def parents(i: Array) -> Array:
         def weakest(precision: Array, kept: Array) -> tuple[Array, Array]:
@@ -86,7 +87,7 @@ def pruned(matrix: Array, order: Array, n: int) -> Array:
     return lax.map(parents, jnp.arange(p))
 
 
-def regressions(matrix: Array, parents: Array, n: int) -> tuple[Array, Array]:
+def regressions(matrix: Array, parents: Array, n: Array) -> tuple[Array, Array]:
     """The least-squares effects of each variable's parents, and their standard errors."""
 
     def row(item: tuple[Array, Array]) -> tuple[Array, Array]:

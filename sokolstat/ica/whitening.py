@@ -8,15 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sokolstat.core.devices import chunk, on_cpu
 from sokolstat.core.linalg import correlation, inverse_root
 from sokolstat.core.loops import is_traced, total
+from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.status import Status, first_failure, guarded, peek
 from sokolstat.core.table import Names, read_columns, require_complete
 from sokolstat.solvers.implicit import stationary
 
 
+class Sample(NamedTuple):
+    values: Array  # (rows, columns), perhaps padded
+    rows: Array  # before the padding, as a real number
+
+    @classmethod
+    def of(cls, x: Any) -> "Sample":
+        size = padded_rows(x, len(x), 4 * x.shape[1])
+        return cls._make([x if size is None else extended(x, size), x.dtype.type(len(x))])
+
+
 class Moments(NamedTuple):
-    centred: Array  # (rows, columns)
+    centred: Array  # (rows, columns); zero in the padding
+    rows: Array
     mean: Array
     scale: Array
     correlation: Array
@@ -30,12 +43,15 @@ class Blocks(NamedTuple):
     real: Array  # (blocks, length)
 
     @classmethod
-    def of(cls, centred: Array, weights: Array, dtype: Any) -> "Blocks":
-        """The signals `weights @ centred.T`."""
-        n, count = len(centred), -(-len(centred) // max(100 * len(weights), 5000))
-        padded = jnp.pad(centred, ((0, -n % count), (0, 0))).reshape(count, -1, centred.shape[1])
+    def of(cls, data: Moments, weights: Array, dtype: Any) -> "Blocks":
+        """The signals `weights @ data.centred.T`."""
+        n, p = data.centred.shape
+        count = -(-n // max(100 * len(weights), 5000 if on_cpu() else chunk() // p))
+        padded = jnp.pad(data.centred, ((0, -n % count), (0, 0))).reshape(count, -1, p)
         values = lax.map(lambda block: (weights @ block.T).astype(dtype), padded)
-        return cls(values, (jnp.arange(values[:, 0].size) < n).reshape(count, -1))
+        return cls(
+            values, (jnp.arange(values[:, 0].size) < data.rows.astype(int)).reshape(count, -1)
+        )
 
     @property
     def rows(self) -> Array:
@@ -70,16 +86,16 @@ def _floor(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) ** 0.7
 
 
-def moments(x: Array) -> Moments:
-    mean = x.mean(axis=0)
-    centred = x - mean
-    covariance = centred.T @ centred / len(x)
+def moments(sample: Sample) -> Moments:
+    x, rows = sample
+    real = jnp.arange(len(x)) < rows.astype(int)
+    mean = x[0] + jnp.where(real[:, None], x - x[0], 0).sum(axis=0) / rows
+    centred = jnp.where(real[:, None], x - mean, 0)
+    covariance = centred.T @ centred / rows
     matrix, scale = correlation(covariance)
-    varies = scale > 100 * jnp.finfo(x.dtype).eps * jnp.abs(
-        mean
-    )  # by more than the mean's rounding
+    varies = scale > 100 * jnp.finfo(x.dtype).eps * jnp.abs(mean)  # beyond the mean's rounding
     status = first_failure((jnp.isfinite(covariance), Status.BAD_INPUT), (varies, Status.COLLINEAR))
-    return Moments(centred, mean, scale, matrix, status)
+    return Moments(centred, rows, mean, scale, matrix, status)
 
 
 def whitener(matrix: Array, dimensions: int) -> tuple[Array, Array]:
@@ -111,7 +127,7 @@ def _tilt_gradient(tilt: Array, matrix: Array) -> Array:
 
 def run(plan: Callable, inputs: tuple, names: Names, *, reducible: bool) -> Any:
     """Run a plan whose first input is X, and name the columns behind a refusal."""
-    result = guarded(plan, inputs)
+    result = guarded(plan, (Sample.of(inputs[0]), *inputs[1:]))
     status = peek(result.status)
     if status not in (Status.BAD_INPUT, Status.COLLINEAR) or is_traced(inputs):
         return result

@@ -14,10 +14,11 @@ from sokolstat.core.options import count, levels_of, positive, require_choice, r
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.status import Status, growing, guarded, settle
 from sokolstat.ou.pipeline import Collinear, NetworkPlan, PathPlan
-from sokolstat.ou.problem import Inputs, dependence_threshold
+from sokolstat.ou.problem import Inputs, default_tolerance, dependence_threshold
+from sokolstat.ou.reading import Reading
 from sokolstat.ou.results import Network, Path
 from sokolstat.ou.select import Rule
-from sokolstat.ou.series import About, Rows, read
+from sokolstat.ou.series import About
 
 DEFAULT_NODES = 24
 MAX_NODES = 256
@@ -57,6 +58,7 @@ def path(
 
     Args:
         series: rows by variables, as an array, a frame or a dictionary. NaN marks a missing cell.
+            One too long for memory is a function that returns an iterable of its chunks.
         dt: the time between rows. Leave it out to use `times` or the frame's dates.
         times: each row's time, or the name of that column.
         groups: labels of replicate series: one or several columns, or their names.
@@ -83,10 +85,10 @@ def path(
     """
     dtype = working_dtype(dtype)
     roles = {"times": times, "groups": groups, "condition": condition, "inputs": inputs}
-    course = shared_course and fit_mean
-    rows, about = read(series, dt, names, time_unit, course, dtype, **roles)
+    reading = Reading(dt, names, time_unit, shared_course, bool(fit_mean), dtype, roles)
+    rows, about = reading.of(series, "moments")
     plan = PathPlan(count(nodes, "nodes", 2), bool(fit_mean), bool(risk))
-    arrays = _inputs(rows, about, weights, penalties, standardize, tolerance)
+    arrays = _inputs(rows, about, dtype, weights, penalties, standardize, tolerance)
     return settle(dataclasses.replace(_run(plan, arrays, about), about=about), throw=throw)
 
 
@@ -140,23 +142,29 @@ def fit(
         require_key(key, "The bootstrap")
     dtype = working_dtype(dtype)
     roles = {"times": times, "groups": groups, "condition": condition, "inputs": inputs}
-    course = shared_course and fit_mean
-    rows, about = read(series, dt, names, time_unit, course, dtype, **roles)
+    reading = Reading(dt, names, time_unit, shared_course, bool(fit_mean), dtype, roles)
+    rows, about = reading.of(series, "rows" if bootstrap or select == "cv" else "residuals")
     if capacity is None:
         per_row = 8 + 3 * len(about.inputs)
         capacity = max(256 if select == "network" else 1024, per_row * len(about.names))
     sizes = count(capacity, "capacity", 1), bootstrap
     plan = NetworkPlan(count(nodes, "nodes", 2), bool(fit_mean), True, select, *sizes)
-    arrays = _inputs(rows, about, weights, penalties, standardize, tolerance)
+    arrays = _inputs(rows, about, dtype, weights, penalties, standardize, tolerance)
     net = _run(plan, arrays._replace(key=key if bootstrap else None), about)
     net = dataclasses.replace(net, path=dataclasses.replace(net.path, about=about))
     return settle(net, throw=throw)
 
 
 def _inputs(
-    rows: Rows, about: About, weights: Any, penalties: Any, standardize: bool, tolerance: Any
+    rows: Any,
+    about: About,
+    dtype: np.dtype,
+    weights: Any,
+    penalties: Any,
+    standardize: bool,
+    tolerance: Any,
 ) -> Inputs:
-    p, dtype = len(about.names), rows.values.dtype
+    p = len(about.names)
     weights = as_float(
         1 - np.eye(p) if weights is None else _aligned(weights, about), "weights", dtype
     )
@@ -165,9 +173,9 @@ def _inputs(
     require(weights, "weights", lambda w: w >= 0, "zero, positive or infinite")
     if penalties is not None:
         penalties = levels_of(penalties, "penalties", dtype)
-    if tolerance is None:
-        tolerance = 1e-10 if p < 10 else 3e-7  # more digits cost a small system next to nothing
-    tolerance = positive(tolerance, "tolerance", dtype)
+    tolerance = positive(
+        default_tolerance(p) if tolerance is None else tolerance, "tolerance", dtype
+    )
     return Inputs(rows, weights, penalties, np.asarray(standardize, bool), tolerance)  # pyright: ignore
 
 

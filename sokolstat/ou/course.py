@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sokolstat.core import frames
+from sokolstat.core.devices import is_remote
 from sokolstat.core.frames import Columns
 from sokolstat.core.loops import is_traced
 
@@ -37,7 +38,7 @@ def shared_course(
         return None, counted
 
     within = ["condition"] if frames.codes(conditions, len(ticks)).any() else []
-    for key in groups if len(groups) > 1 and not is_traced(values) else ():
+    for key in groups if len(groups) > 1 and not is_remote(values) else ():
         split = conditions | {key: groups[key]}
         finer, kept = _cells(split, ticks, counted)
         affordable = kept.sum() >= 0.9 * shared.sum()
@@ -58,7 +59,7 @@ def with_shared_gaps(values: Any, cells: np.ndarray, counted: np.ndarray, notes:
     Missing cells are integrated out series by series. That is exact when they coincide, and
     otherwise needs a course that many replicates pin down.
     """
-    if is_traced(values) or not (absent := np.isnan(values)).any():
+    if is_remote(values) or not (absent := np.isnan(values)).any():
         return values
     steps = np.flatnonzero(counted & (np.bincount(cells)[cells] <= FEW))
     lost = absent.copy()

@@ -101,13 +101,21 @@ class Estimates(NamedTuple):
 
 
 @jax.jit
-def last_row(data: Transitions, inputs: Array) -> tuple[Array, Array, Array]:
+def last_row(data: Transitions, inputs: Array | None) -> tuple[Array, Array, Array]:
     """The last values, the covariance of those that are missing, and the last inputs."""
     covariance = jnp.zeros(2 * data.values.shape[1:], data.values.dtype)
+
+    def last(array: Array) -> Array:
+        # Unlike an index, a masked sum leaves sharded rows where they are.
+        mask = (jnp.arange(len(array)) == data.size - 1).reshape(-1, *[1] * (array.ndim - 1))
+        return jnp.where(mask, array, 0).sum(axis=0)
+
     if data.gaps is not None:
-        columns = data.gaps.columns[-1]
-        covariance = covariance.at[columns[:, None], columns].set(data.gaps.within[-1], mode="drop")
-    return data.values[-1], covariance, inputs[-1]
+        columns = last(data.gaps.columns)
+        covariance = covariance.at[columns[:, None], columns].set(
+            last(data.gaps.within), mode="drop"
+        )
+    return last(data.values), covariance, covariance[0, :0] if inputs is None else last(inputs)
 
 
 @partial(jax.jit, static_argnums=6)

@@ -17,10 +17,11 @@ from sokolstat.ou import select
 from sokolstat.ou.estimates import edge_scores, in_user_units, intercept, last_row, standard_errors
 from sokolstat.ou.noise import diffusion, step_noise
 from sokolstat.ou.penalised import Risks, Solutions, path_risks, solve_path
-from sokolstat.ou.problem import Inputs, Problem, impute, pilot, prepare, resolved
+from sokolstat.ou.problem import Inputs, Problem, impute, pilot, pose, resolved, summarise
+from sokolstat.ou.reduction import Reduced
 from sokolstat.ou.results import Network, Path
 from sokolstat.ou.transitions import Transitions
-from sokolstat.ou.volatility import discounted
+from sokolstat.ou.volatility import discounted, spells
 
 
 class Collinear(Exception):
@@ -34,7 +35,11 @@ class PathPlan:
     risk: bool
 
     def _prepare(self, inputs: Inputs) -> tuple[Transitions, Problem]:
-        data, problem = prepare(inputs._replace(key=None), self.nodes, self.fit_mean)
+        if isinstance(rows := inputs.rows, Reduced):
+            data, summary = rows.tail, rows.summary
+        else:
+            data, summary = summarise(rows, self.nodes, self.fit_mean)
+        problem = pose(summary, inputs._replace(rows=None, key=None))
         if peek(problem.status) == Status.COLLINEAR:
             raise Collinear(problem.nodes.zz.sum(axis=0))
         return impute(data, problem)
@@ -76,10 +81,11 @@ class NetworkPlan(PathPlan):
 
     def __call__(self, inputs: Inputs) -> Network:
         data, problem = self._prepare(inputs)
-        generous = pilot(problem)
-        problem = discounted(data, problem, generous)
+        generous, rows = pilot(problem), inputs.rows
+        reduced = isinstance(rows, Reduced)
+        problem = discounted(problem, rows.spells if reduced else spells(data, problem, generous))
         path, solutions, noise, risks = self._path(inputs, problem, generous)
-        sample = select.Sample(data, inputs.rows.progress)
+        sample = select.Sample(data, None if reduced else rows.progress)
         choice = select.choose(self.rule, self.capacity, sample, problem, solutions, noise, risks)
         loss, theta, converged = problem.loss, choice.theta, True
         if self.rule == "network":
@@ -91,15 +97,13 @@ class NetworkPlan(PathPlan):
         errors = select.with_room(run, self.capacity, problem)
         constant = intercept(data, theta, self.fit_mean)
         covariance = diffusion(problem.nodes, theta, problem.rows)
-        parts = errors, constant, covariance, last_row(data, inputs.rows.inputs)
+        parts = errors, constant, covariance, last_row(data, None if reduced else rows.inputs)
         estimates = in_user_units(problem, theta, *parts, self.fit_mean)
 
         resampled = None
         if inputs.key is not None:
-            keys = jax.random.key_data(jax.random.split(inputs.key, self.bootstrap))
-            resampled = select.bootstrap(
-                self.rule, self.capacity, sample, problem, solutions.penalties, keys
-            )
+            args = sample, problem, solutions.penalties
+            resampled = select.bootstrap(self.rule, self.capacity, args, inputs.key, self.bootstrap)
         chosen = choice._replace(theta=theta)
         rest = _describe(problem, solutions, risks, chosen)
         status = _network_status(

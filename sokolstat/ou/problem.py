@@ -1,7 +1,7 @@
 """From rows to an l1 problem in standardised units, whose size does not depend on the rows."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +29,23 @@ MAX_DEPENDENT = 10  # this many linearly dependent columns, or fewer, are refuse
 class Inputs(NamedTuple):
     """Every array that the caller gave."""
 
-    rows: Rows
+    rows: Any  # `Rows`, or their reduction
     weights: Array
     penalties: Array | None
     standardize: Array
     tolerance: Array
     key: Array | None = None
+
+
+class Summary(NamedTuple):
+    """What is kept of the rows."""
+
+    moments: Nodes
+    count: Array
+    units: Units
+    available: Array
+    roughness: Array
+    valid: Array
 
 
 class Problem(NamedTuple):
@@ -74,6 +85,10 @@ class Problem(NamedTuple):
         return rates[:, None] * jnp.eye(p, m, dtype=rates.dtype), memory, noise
 
 
+def default_tolerance(variables: int) -> float:
+    return 1e-10 if variables < 10 else 3e-7  # more digits cost a small system next to nothing
+
+
 def dependence_threshold(moments: Array | np.ndarray) -> float:
     """The unexplained variance below which a standardised column adds nothing to the others."""
     return max(1000 * float(jnp.finfo(moments.dtype).eps) * len(moments) ** 0.5, 1e-10)
@@ -92,12 +107,23 @@ def _independent(moments: Array, p: int, rows: Array) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def prepare(inputs: Inputs, nodes: int, fit_mean: bool) -> tuple[Transitions, Problem]:
+def summarise(rows: Rows, nodes: int, fit_mean: bool) -> tuple[Transitions, Summary]:
     """The one pass over the data."""
-    rows, weights, penalties = inputs[:3]
     data, units, seen = standardise(rows, nodes, fit_mean)
     moments, count = data.moments(), rows.counted.sum()
-    p, m = moments.yz.shape[1:]
+    available = jnp.ones_like(moments.yz[0])
+    if rows.missing is not None:
+        forcing = (0, 0), (0, data.forcing.shape[1])
+        regressors = jnp.pad(seen[:-1], forcing, constant_values=True)
+        available = jnp.maximum((seen[1:].T * rows.counted) @ regressors, 1) / count
+    valid = (rows.steps > 0).all()
+    return data, Summary(moments, count, units, available, data.nodes.roughness, valid)
+
+
+@jax.jit
+def pose(summary: Summary, inputs: Inputs) -> Problem:
+    (moments, count, units, available), (weights, penalties) = summary[:4], inputs[1:3]
+    p, m = available.shape
     pooled, effective = moments.zz.sum(axis=0), count * moments.share.sum()
     usable, independent = _independent(lax.stop_gradient(pooled), p, effective)
 
@@ -109,19 +135,15 @@ def prepare(inputs: Inputs, nodes: int, fit_mean: bool) -> tuple[Transitions, Pr
     conversion = jnp.pad(scale[:, None] / scale / units.time, ((0, 0), (0, m - p)))
     penalty = Penalty(jnp.hstack([weights, forcing]), jnp.asarray(lower)).times(conversion)
 
-    available = jnp.ones((p, m), scale.dtype)
-    if rows.missing is not None:
-        regressors = jnp.pad(seen[:-1], ((0, 0), (0, m - p)), constant_values=True)
-        available = jnp.maximum((seen[1:].T * rows.counted) @ regressors, 1) / count
     ridge = jnp.maximum((m / effective) ** 2, 1e-4) * jnp.eye(m, dtype=scale.dtype)
     distinct = 1 / jnp.diag(jnp.linalg.inv(pooled + ridge))
 
     valid = jnp.isfinite(pooled).all() & (weights >= 0).all() & (inputs.tolerance > 0)
-    valid &= (rows.steps > 0).all() & (units.time > 0) & jnp.isfinite(units.time)
+    valid &= summary.valid & (units.time > 0) & jnp.isfinite(units.time)
     if penalties is not None:
         valid &= (jnp.isfinite(penalties) & (penalties >= 0)).all()
     status = first_failure((valid, Status.BAD_INPUT), (independent, Status.COLLINEAR))
-    return data, Problem(
+    return Problem(
         TransitionLoss(moments, weight),
         penalty,
         count,
@@ -129,7 +151,7 @@ def prepare(inputs: Inputs, nodes: int, fit_mean: bool) -> tuple[Transitions, Pr
         distinct,
         inputs.tolerance,
         units,
-        data.nodes.roughness,
+        summary.roughness,
         status,
     )
 

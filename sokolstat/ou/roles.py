@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sokolstat.core import frames
+from sokolstat.core.devices import is_remote
 from sokolstat.core.frames import Columns
 from sokolstat.core.loops import is_traced
 from sokolstat.core.precision import as_float
@@ -115,12 +116,12 @@ class Source:
 
 
 def _matrix(series: Any) -> Any:
-    if not is_traced(series) and np.asarray(series, getattr(series, "dtype", object)).ndim == 2:
+    if not is_remote(series) and np.asarray(series, getattr(series, "dtype", object)).ndim == 2:
         cells = np.asarray(series, getattr(series, "dtype", object))
         if cells.dtype.kind in "OUS":
             for j, column in enumerate(cells.T):
                 frames.numbers(column, f"Column {j}")
-    array = jnp.asarray(series) if is_traced(series) else as_float(series, "series", np.float64)
+    array = jnp.asarray(series) if is_remote(series) else as_float(series, "series", np.float64)
     if array.ndim == 1:
         array = array[:, None]
     if array.ndim != 2 or not array.shape[1]:

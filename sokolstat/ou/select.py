@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
+from sokolstat.core.batching import run_keyed
 from sokolstat.core.loops import scan
 from sokolstat.core.resampling import block_counts
 from sokolstat.core.status import Status, first_failure, growing
@@ -30,7 +32,7 @@ class Sample(NamedTuple):
     """The rows behind a problem, for the rules that reweight them."""
 
     data: Transitions
-    progress: Array
+    progress: Any  # None where only the moments are kept
     weights: Array | float = 1.0
 
 
@@ -103,17 +105,17 @@ class Resampler(NamedTuple):
     rule: Rule
     capacity: int
 
-    @partial(jax.jit, static_argnums=0)
-    def __call__(self, args: tuple[Sample, Problem, Array], _: None, key: Array) -> tuple:
-        sample, problem, penalties = args
-        rows = len(sample.progress)
-        counts = block_counts(key, rows, round(rows ** (1 / 3)))
+    def __call__(self, sample: Sample, problem: Problem, penalties: Array, key: Array) -> tuple:
+        steps = sample.data.size - 1
+        counts = block_counts(
+            key, len(sample.progress), steps, jnp.rint(jnp.cbrt(steps)).astype(int)
+        )
         sample = sample._replace(weights=counts.astype(penalties.dtype))
         problem = problem.with_nodes(sample.data.moments(sample.weights))
         path = solve_path(problem, penalties)
         noise = step_noise(problem.nodes, pilot(problem), problem.rows)
         choice = choose(self.rule, self.capacity, sample, problem, path, noise, None)
-        return None, (choice.theta != 0, first_failure(choice.status, path.status))
+        return choice.theta != 0, first_failure(choice.status, path.status)
 
 
 class Frequencies(NamedTuple):
@@ -134,14 +136,13 @@ def _tally(problem: Problem, present: Array, statuses: Array) -> Frequencies:
 
 
 def bootstrap(
-    rule: Rule, capacity: int, sample: Sample, problem: Problem, penalties: Array, keys: Array
+    rule: Rule, capacity: int, args: tuple[Sample, Problem, Array], key: Array, replicates: int
 ) -> Frequencies:
     """How often each edge is chosen when the path and the choice are repeated on resamples."""
-    args = lax.stop_gradient((sample, problem, penalties))
+    problem = (args := lax.stop_gradient(args))[1]
 
     def run(capacity: int) -> Frequencies:
-        return _tally(
-            problem, *scan(Resampler(rule, capacity), args, None, keys, label="bootstrap")
-        )
+        refit = Partial(Resampler(rule, capacity), *args)
+        return _tally(problem, *run_keyed(refit, key, replicates, label="bootstrap", width=1))
 
     return with_room(run, capacity, problem)

@@ -3,23 +3,24 @@
 import datetime
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from sokolstat.core import frames
-from sokolstat.core.loops import is_traced
+from sokolstat.core.devices import is_remote
+from sokolstat.core.loops import is_traced, without_derivative
 from sokolstat.core.options import positive
+from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.precision import as_float
 from sokolstat.ou import clock, course
 from sokolstat.ou.roles import Source
 from sokolstat.ou.spacing import require_even_index
 
 MAX_VARIABLES = 2000
+FEWEST_STEPS = 4
 
 
 class Rows(NamedTuple):
@@ -33,6 +34,21 @@ class Rows(NamedTuple):
     progress: Array  # the fraction of the transitions that start earlier
     cells: Array | None  # labels the transitions that share a time course
     missing: Array | None  # the columns missing in each row, padded with p
+    size: Array  # the rows before any padding
+
+    def padded(self) -> "Rows":
+        """With further rows that no step joins, at a length that many series share."""
+        rows, p = self.values.shape
+        size = None if is_remote(self) else padded_rows(self.values, rows, p)
+        if size is None:
+            return self
+        fills = {"steps": 1, "counted": 0, "progress": 1, "cells": np.arange(rows - 1, size - 1)}
+        longer = {
+            name: extended(x, size - (len(x) < rows), (fills | {"missing": p}).get(name))
+            for name, x in self._asdict().items()
+            if np.ndim(x)
+        }
+        return self._replace(**longer)
 
 
 @dataclass(frozen=True)
@@ -77,11 +93,7 @@ def read(
     forcing, input_names = source.inputs(inputs)
     ticks, tick, time_unit = _clock(source, replicate, dt, times, time_unit, dtype)
     values, names = source.variables()
-    if len(names) > MAX_VARIABLES:
-        raise ValueError(
-            f"series has {len(names)} variables and {source.rows} rows; the limit is "
-            f"{MAX_VARIABLES} variables. Rows must be times: is it transposed?"
-        )
+    require_width(names, source.rows)
 
     notes: list[str] = []
     order = _order(values, names, replicate, ticks, notes)
@@ -98,35 +110,40 @@ def read(
     if cells is not None:
         spent = len(np.unique(cells[counted]))
         values = course.with_shared_gaps(values, cells, counted, notes)
-    needed = 4 + 2 * len(input_names)
-    if counted.sum() - spent < needed:
-        raise ValueError(
-            f"Too few rows: {source.rows} rows give {counted.sum() - spent} usable steps between "
-            f"consecutive rows of one series, and at least {needed} are needed."
-        )
+    require_steps(counted.sum() - spent, FEWEST_STEPS + 2 * len(input_names), source.rows)
 
     steps, short, distinct, progress = _steps(ticks, counted)
     missing = None
-    if not is_traced(values):
+    if not is_remote(values):
         missing = _missing_cells(values, names, counted, notes)
-        _require_noise(values, names, counted, 1.0 if is_traced(steps) else steps)
+        for column in steady_columns(values, counted, 1.0 if is_traced(steps) else steps):
+            refuse_steady(values, column, names)
     if missing is not None and is_traced(forcing):
-        forcing = _no_derivative("With missing cells, inputs are not differentiable.", forcing)
-    arrays = values, forcing, short * tick, steps, counted, progress
-    rows = Rows._make([*(as_float(array, "series", dtype) for array in arrays), cells, missing])
+        forcing = without_derivative("With missing cells, inputs are not differentiable.", forcing)
+    values = values.astype(dtype, copy=False)
+    arrays = (
+        as_float(x, "series", dtype) for x in (forcing, short * tick, steps, counted, progress)
+    )
+    rows = Rows._make([values, *arrays, cells, missing, np.int32(len(values))])
     count = len(np.unique(replicate[1:][counted]))
     sizes = int(counted.sum()), count, distinct
     return rows, About(names, input_names, time_unit, *sizes, (*notes,), (*source.categories,))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _no_derivative(why: str, value: Array) -> Array:
-    return value
+def require_width(names: tuple, rows: int) -> None:
+    if len(names) > MAX_VARIABLES:
+        raise ValueError(
+            f"series has {len(names)} variables and {rows} rows; the limit is {MAX_VARIABLES} "
+            "variables. Rows must be times: is it transposed?"
+        )
 
 
-@_no_derivative.defjvp
-def _refuse(why: str, primals: tuple, tangents: tuple) -> tuple:
-    raise ValueError(why)
+def require_steps(steps: int, needed: int, rows: int) -> None:
+    if steps < needed:
+        raise ValueError(
+            f"Too few rows: {rows} rows give {steps} usable steps between consecutive rows of one "
+            f"series, and at least {needed} are needed."
+        )
 
 
 def _clock(
@@ -136,7 +153,8 @@ def _clock(
     if is_traced(times):
         if jnp.shape(times) != (source.rows,):
             raise ValueError(f"times has shape {jnp.shape(times)}; series has {source.rows} rows.")
-        return _no_derivative("A fit is differentiable in dt, but not in times.", times), 1, unit
+        why = "A fit is differentiable in dt, but not in times."
+        return without_derivative(why, times), 1, unit
     if times is not None:
         found = source.take(times, "times")
         if len(found) != 1:
@@ -148,11 +166,7 @@ def _clock(
             raise ValueError("Give the step as dt, or times=, or a frame with a datetime index.")
         return clock.ticks(dates, unit)
 
-    if isinstance(dt, datetime.timedelta | np.timedelta64):
-        dt, unit = clock.duration(dt, unit or "day"), unit or "day"
-    if np.ndim(dt):
-        raise ValueError(f"dt must be one number, got shape {np.shape(dt)}. Pass times as times=.")
-    dt = positive(dt, "dt", dtype)
+    dt, unit = read_step(dt, unit, dtype)
     if dates is not None:
         return _regular_ticks(clock.ticks(dates, None)[0], replicate), dt, unit
     require_even_index(source, replicate)
@@ -160,6 +174,14 @@ def _clock(
     position = np.empty(source.rows, int)
     position[order] = np.arange(source.rows) - np.searchsorted(replicate[order], replicate[order])
     return position, dt, unit
+
+
+def read_step(dt: Any, unit: str | None, dtype: np.dtype) -> tuple[Any, str | None]:
+    if isinstance(dt, datetime.timedelta | np.timedelta64):
+        dt, unit = clock.duration(dt, unit or "day"), unit or "day"
+    if np.ndim(dt):
+        raise ValueError(f"dt must be one number, got shape {np.shape(dt)}. Pass times as times=.")
+    return positive(dt, "dt", dtype), unit
 
 
 def _regular_ticks(ticks: np.ndarray, replicate: np.ndarray) -> np.ndarray:
@@ -188,7 +210,7 @@ def _order(values: Any, names: tuple, replicate: np.ndarray, ticks: Any, notes: 
         order = np.argsort(replicate, kind="stable")
     else:
         order = np.lexsort((ticks, replicate))
-    if not is_traced(values) and not np.isfinite(values).all():
+    if not is_remote(values) and not np.isfinite(values).all():
         if np.isinf(values).any():
             row, column = np.argwhere(np.isinf(values))[0]
             raise ValueError(f"Column {names[column]!r} is infinite in row {row}.")
@@ -223,24 +245,27 @@ def _steps(ticks: Any, counted: np.ndarray) -> tuple[Any, Any, int | None, Any]:
     return xp.where(counted, steps / short, 1), short, distinct, progress
 
 
-def _require_noise(values: np.ndarray, names: tuple, counted: np.ndarray, steps: Any) -> None:
-    """Refuse a column that stands still or merely counts time."""
+def steady_columns(values: np.ndarray, counted: np.ndarray, steps: Any) -> np.ndarray:
+    """Those that stand still or merely count time."""
     index = np.flatnonzero(counted)
     steps = np.broadcast_to(steps, counted.shape)
-    suspects = np.arange(len(names))
+    suspects = np.arange(values.shape[1])
     for sample in (index[:8], index):  # a glance clears almost every column
         pairs = values[np.ix_(sample, suspects)], values[np.ix_(sample + 1, suspects)]
         rates = (pairs[1] - pairs[0]) / steps[sample, None]
         low, high = np.fmin.reduce(rates), np.fmax.reduce(rates)
         suspects = suspects[~(high - low > 1e-9 * np.abs(high))]
-    for column in suspects:
-        seen = values[:, column][~np.isnan(values[:, column])]
-        if np.ptp(seen) == 0:
-            raise ValueError(f"Column {names[column]!r} is constant. Remove it.")
-        raise ValueError(
-            f"Column {names[column]!r} has no noise: within a series it is constant or rises "
-            "evenly with time. Remove it, or name it in times=, groups= or inputs=."
-        )
+    return suspects
+
+
+def refuse_steady(values: np.ndarray, column: int, names: tuple) -> NoReturn:
+    seen = values[:, column][~np.isnan(values[:, column])]
+    if (seen == seen[:1]).all():
+        raise ValueError(f"Column {names[column]!r} is constant. Remove it.")
+    raise ValueError(
+        f"Column {names[column]!r} has no noise: within a series it is constant or rises evenly "
+        "with time. Remove it, or name it in times=, groups= or inputs=."
+    )
 
 
 def _missing_cells(

@@ -40,6 +40,7 @@ class Transitions(NamedTuple):
     cells: Array | None  # labels the transitions that share a time course
     nodes: Interpolation
     gaps: Gaps | None
+    size: Array  # the rows before the padding
 
     def regression(self) -> tuple[Array, Array]:
         """Each row and its regressors, less any shared course."""
@@ -110,9 +111,10 @@ def _standardised(values: Array, seen: Array, centred: bool) -> tuple[Array, Arr
 def standardise(rows: Rows, nodes: int, fit_mean: bool) -> tuple[Transitions, Units, Array]:
     """The transitions, their units, and which cells were seen."""
     p = rows.values.shape[1]
-    seen = jnp.ones(rows.values.shape, bool) if rows.missing is None else ~jnp.isnan(rows.values)
+    real = jnp.arange(len(rows.values))[:, None] < rows.size
+    seen = real & (jnp.ones(p, bool) if rows.missing is None else ~jnp.isnan(rows.values))
     values, centre, scale = _standardised(rows.values, seen, fit_mean)
-    given = jnp.ones(rows.inputs.shape, bool)
+    given = jnp.broadcast_to(real, rows.inputs.shape)
     inputs, input_centre, input_scale = _standardised(rows.inputs, given, fit_mean)
 
     # Between two rows an input may jump or drift, so its change has a coefficient of its own.
@@ -124,7 +126,7 @@ def standardise(rows: Rows, nodes: int, fit_mean: bool) -> tuple[Transitions, Un
         within = jnp.zeros((*rows.missing.shape, rows.missing.shape[1]), values.dtype)
         gaps = Gaps(rows.missing, within, within[1:])
     steps = interpolation(lax.stop_gradient(rows.steps), rows.counted, nodes)
-    data = Transitions(values, forcing, rows.counted, rows.cells, steps, gaps)
+    data = Transitions(values, forcing, rows.counted, rows.cells, steps, gaps, rows.size)
 
     if rows.cells is not None:
         # The deviations are what the network describes, so they set the scale.

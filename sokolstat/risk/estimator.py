@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 
-from sokolstat.core.loops import is_traced, mapped, watched
+from sokolstat.core.loops import is_traced, mapped, progress_bar
 from sokolstat.core.precision import as_float
 from sokolstat.core.staging import Program, Staged, stage
 
@@ -85,10 +85,8 @@ class _Host:
     """A function outside JAX. It gets NumPy arrays, and Python numbers as parameters."""
 
     def __init__(self, function: Callable, flat: _Flat) -> None:
-        from tqdm.auto import tqdm
-
         self.function, self.flat = function, flat
-        self.progress = tqdm(desc="refits", delay=2, leave=False, disable=not watched())
+        self.progress = progress_bar("refits")
 
     def __call__(self, params: Any, y: Array) -> Any:
         self.progress.update()

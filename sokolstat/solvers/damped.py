@@ -187,7 +187,7 @@ def _gain(old: _Point, new: _Point, predicted: Array) -> Array:
     drop = old.local.value - new.local.value
     # Values resolve only half the digits of a minimum, and slopes resolve them all.
     by_slopes = ((old.local.gradient + new.local.gradient) * (old.x - new.x)).sum() / 2
-    blurred = (jnp.abs(predicted) < 1e3 * noise) & (jnp.abs(drop) < 1e4 * noise)
+    blurred = (jnp.abs(predicted) <= 1e3 * noise) & (jnp.abs(drop) <= 1e4 * noise)
     gain = jnp.where(predicted > 0, jnp.where(blurred, by_slopes, drop) / predicted, 0)
     gain = jnp.where((blurred & (jnp.abs(predicted) <= floor)) | (drop == jnp.inf), 1, gain)
     finite = jnp.isfinite(new.local.value + new.local.gradient.sum() + new.local.curvature.sum())

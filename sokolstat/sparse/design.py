@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sokolstat.core.devices import is_remote, on_cpu
 from sokolstat.core.loops import is_traced
 from sokolstat.core.table import Data
 from sokolstat.solvers.linear import Linear, Moments, Rows
@@ -100,8 +101,8 @@ def as_design(data: Data, intercept: bool) -> Design:
     """The moments of a tall table, and the rows of a wide one."""
     rows, columns = data.x.shape
     if rows <= columns or columns > MOST_MOMENTS:
-        return as_rows(data, intercept)
-    if is_traced(data) or jax.default_backend() != "cpu":
+        return as_rows(data.padded(), intercept)
+    if is_remote(data) or not on_cpu():
         return _as_moments_compiled(data, intercept)
     # NumPy reads the table where it lies, and uses the symmetry of X'X, which XLA does not.
     with np.errstate(all="ignore"):
@@ -120,7 +121,7 @@ def mean_squares(data: Data, design: Design, coefs: Array, intercept: bool) -> A
 
 
 def with_rows(data: Data, design: Design, intercept: bool) -> Design:
-    return design if isinstance(design.loss, Rows) else as_rows(data, intercept)
+    return design if isinstance(design.loss, Rows) else as_rows(data.padded(), intercept)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sokolstat.core.loops import is_traced, watched
+from sokolstat.core.loops import is_traced, progress
 from sokolstat.core.table import Data
 from sokolstat.risk.perturbation import GOLDEN
 from sokolstat.sparse.design import Design
@@ -36,16 +36,15 @@ def held_out(
     def fold(k: Any) -> tuple[Array, Any]:
         held = folds == k
         design, coefs, verdict = fit(Data(x, y, weights * ~held))
-        rows = slice(None) if is_traced(held) else np.flatnonzero(held)
-        means = design.x_mean, design.y_mean
-        return _squared_error(*means, coefs, x[rows], y[rows], (weights * held)[rows]), verdict
+        test = Data(x, y, weights * held)
+        if not is_traced(held):
+            test = Data._make(np.asarray(column)[held] for column in test).padded()
+        return _squared_error(design.x_mean, design.y_mean, coefs, *test), verdict
 
     if is_traced(data, reads):
         errors, verdicts = lax.map(fold, jnp.arange(number))
     else:
-        from tqdm.auto import trange
-
-        turns = trange(number, desc="folds", delay=2, leave=False, disable=not watched())
+        turns = progress(range(number), "folds")
         errors, verdicts = map(np.stack, zip(*jax.device_get(list(map(fold, turns))), strict=True))
     return errors.sum(axis=0), verdicts
 

@@ -25,6 +25,7 @@ class Method(abc.ABC):
 
     axis: ClassVar[str] = "penalty"
     wants_rows: ClassVar[bool] = False
+    pads: ClassVar[bool] = False  # whether rows of no weight leave even its grid and draws alone
 
     @property
     @abc.abstractmethod

@@ -6,6 +6,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sokolstat.core.options import count
+from sokolstat.core.padding import padded_rows
 from sokolstat.core.precision import as_float, require
 from sokolstat.core.status import Status, growing, settle
 from sokolstat.solvers import homotopy
@@ -154,7 +155,8 @@ def _lasso(
     single: bool,
 ) -> Any:
     elastic, relaxed = settings.l2 is not None, settings.relax is not None
-    most = asked.data.x.shape[1] if elastic else min(asked.data.x.shape)
+    rows, columns = asked.data.x.shape
+    most = columns if elastic else min(padded_rows(asked.data, rows, columns) or rows, columns)
 
     def attempt(size: int) -> Any:
         method = Lasso(bool(standardize), bool(adaptive), elastic, relaxed, size, size == most)

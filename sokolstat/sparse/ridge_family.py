@@ -48,7 +48,7 @@ class _Problem(NamedTuple):
 @dataclass(frozen=True)
 class Ridge(Method):
     standardize: bool
-    wants_rows = True
+    wants_rows = pads = True
 
     @property
     def title(self) -> str:

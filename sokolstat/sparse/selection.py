@@ -37,7 +37,10 @@ class Plan:
     single: bool  # return the best point as a fit
 
     def _prepare(self, data: Data, settings: Any) -> tuple[Design, Any]:
-        design = (as_rows if self.method.wants_rows else as_design)(data, self.intercept)
+        if self.method.wants_rows:
+            design = as_rows(data.padded() if self.method.pads else data, self.intercept)
+        else:
+            design = as_design(data, self.intercept)
         return design, self.method.prepare(design, settings, self.tall)
 
     def _points(self, problem: Any, levels: Array, sigma: Any, asked: bool) -> tuple[Array, Points]:
@@ -60,7 +63,7 @@ class Plan:
             points = points._replace(status=first_failure(points.status, status))
         elif self.select == "loo":
             fixed = problem, with_rows(data, design, self.intercept), levels, points.coefs
-            held_out = self._leave_one_out(*lax.stop_gradient((data.weights, *fixed)))
+            held_out = self._leave_one_out(*lax.stop_gradient((data.padded().weights, *fixed)))
         # The coefficients stay outside, since compiled code would copy them.
         path = LinearPath(
             coefs=points.coefs,
@@ -155,9 +158,10 @@ def _best(path: LinearPath, x: Any, chosen: bool) -> LinearFit:
     )
     with np.errstate(all="ignore"):  # NumPy multiplies the table where it lies
         host = isinstance(x, np.ndarray) and not is_traced(point)
-        fitted = jnp.add(
-            x @ (np.asarray(point["coef"]) if host else point["coef"]), point["intercept"]
+        coef, intercept = (
+            np.asarray(point[k]) if host else point[k] for k in ("coef", "intercept")
         )
+        fitted = jax.device_put(x @ coef + intercept)
     return LinearFit(
         **point,
         fitted=fitted,

@@ -7,7 +7,7 @@ from scipy import stats
 
 import sokolstat as ss
 from sokolstat import counting
-from sokolstat.counting import CountingProcess, Events, Hawkes
+from sokolstat.counting import CountingProcess, Events, Hawkes, excitation
 from tests import data
 
 KEY = jax.random.key(0)
@@ -264,3 +264,25 @@ def test_dyadic_approximations_converge():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(("period", "width"), [(1.0, 0.01), (365.0, 0.02)])
+def test_narrow_pulses_are_integrated(period, width):
+    def pulsing(height):
+        def intensity(t, n):
+            return 0.01 + height * jnp.exp(-(((t % period - 0.37 * period) / width) ** 2) / 2)
+
+        return ss.counting.CountingProcess(intensity)
+
+    area = 365 / period * width * (2 * np.pi) ** 0.5
+    events = ss.counting.Events([100.9, 0.37 * period], end=365)
+    assert_allclose(pulsing(2.0).compensator(events, 365.0), 3.65 + 2 * area, rtol=1e-7)
+    fit = ss.counting.fit(pulsing, events, 0.0)
+    assert_allclose(fit.params, 1 / area - 0.01, rtol=1e-6)
+
+
+def test_the_parallel_form_of_the_excitation_is_the_sequential_one():
+    rng = np.random.default_rng(0)
+    moved = rng.random(50) < 0.7
+    rows = moved * rng.random(50), moved, rng.integers(0, 3, (50, 1)) == np.arange(2)
+    assert_allclose(jax.jit(excitation._at_once)(*rows), excitation._in_turn(*rows), atol=1e-14)

@@ -270,3 +270,12 @@ def test_misuses_that_would_give_an_answer_are_refused():
         ss.z_estimate(lambda p, y: [y - p["m"], y - p["d"]], Y, {"m": 0, "d": 1}, fixed="d")
     with pytest.raises(ValueError, match="fixed"):
         ss.nls(decay, X, Y, START, fixed=1).test({1: 0.9}, "lr")
+
+
+@pytest.mark.parametrize("options", [{}, {"sigma": 0.1}, {"loss": "huber"}])
+def test_a_start_at_an_exact_solution_has_converged(options):
+    def model(b, x):
+        return b[0] * x / (b[1] + x)
+
+    truth, x = np.array([212.7, 0.064]), np.array([0.02, 0.06, 0.11, 0.22, 0.56, 1.1])
+    assert_allclose(ss.nls(model, x, model(truth, x), truth, **options).params, truth)

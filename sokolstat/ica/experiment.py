@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
-from sokolstat.core.loops import scan
+from sokolstat.core.batching import run_keyed
 from sokolstat.core.options import count, levels_of, require_key
 from sokolstat.core.precision import working_dtype
 from sokolstat.core.report import Report, Summary, Table
 from sokolstat.ica.components import Unmix
+from sokolstat.ica.whitening import Sample
 
 
 class Contamination(Report):
@@ -53,28 +55,26 @@ def contamination(
     require_key(key, "The experiment")
     rhos = levels_of(rhos, "rhos", working_dtype(dtype))
     sizes = [count(size, "Each of sizes", 10) for size in np.ravel(sizes)]
-    index = np.arange(count(replicates, "replicates", 1))
+    replicates = count(replicates, "replicates", 1)
     runs = [
-        scan(_replicate, (key, rhos, np.arange(size)), None, index, label=f"{size} rows")
+        run_keyed(Partial(_replicate, rhos, np.arange(size)), key, replicates, label=f"{size} rows")
         for size in sizes
     ]
     errors, identified = np.moveaxis(np.array(runs), 1, 0)
     return Contamination(np.array(sizes), rhos, np.median(errors, axis=1), identified.mean(axis=1))
 
 
-@jax.jit
-def _replicate(args: tuple[Array, Array, Array], _: None, index: Array) -> tuple[None, Any]:
-    key, rhos, rows = args
+def _replicate(rhos: Array, rows: Array, key: Array) -> tuple[Array, Array]:
     n, dtype = len(rows), rhos.dtype
-    drawing, choosing, starting = jax.random.split(jax.random.fold_in(key, index), 3)
+    drawing, choosing, starting = jax.random.split(key, 3)
     normal = jax.random.normal(drawing, (n, 2), dtype)
     uniform = jax.random.uniform(choosing, (n, 2), dtype)
 
     def one(rho: Array) -> tuple[Array, Array]:
         # The method is equivariant and starts at random, so the mixing may be the identity.
         sources = jnp.where(uniform < n**-rho, jnp.sign(normal), normal)
-        found = Unmix(2)((sources, starting, jnp.array(0.01 / n**0.5, dtype)))
+        found = Unmix(2)((Sample.of(sources), starting, jnp.array(0.01 / n**0.5, dtype)))
         sizes = jnp.abs(found.unmixing[0])
         return jnp.degrees(jnp.arctan2(sizes.min(), sizes.max())), found.identified.all()
 
-    return None, jax.lax.map(one, rhos)
+    return jax.lax.map(one, rhos)

@@ -1,0 +1,185 @@
+"""Simulations, bootstraps and batches of fits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.tree_util import Partial
+
+from sokolstat.core.batching import run_all, run_traced
+from sokolstat.core.loops import is_traced
+from sokolstat.core.options import count, require_key
+from sokolstat.core.parameters import path_name
+from sokolstat.core.report import Report, Summary, Table, labels
+from sokolstat.core.staging import Staged, stage
+from sokolstat.core.status import STATUS_TAG, Status, first_failure
+
+MOST_BYTES = 2**34  # of all results
+
+
+def _is_result(node: Any) -> bool:
+    return isinstance(node, Report)
+
+
+class Replicates(Report):
+    """What each run returned, on a leading axis, and the first failure among its fits."""
+
+    values: Any
+    status: Array
+
+    @property
+    def ok(self) -> Array:
+        return self.status == 0
+
+    def __len__(self) -> int:
+        return self.status.shape[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        """What one run returned, or several."""
+        return jax.tree.map(lambda x: x[index], self.values)
+
+    def __repr__(self) -> str:
+        failed = "" if is_traced(self) else f", {np.count_nonzero(self.status)} failed"
+        return f"Replicates({len(self)} runs{failed})"
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        """Each number that a run returned. A fit gives its parameters, if it has such."""
+        if is_traced(self) or self.status.ndim != 1:
+            raise ValueError("This needs finished runs, not a batch of them or traced ones.")
+        tree = jax.tree.map(
+            lambda x: getattr(x, "params", None) if _is_result(x) else x,
+            self.values,
+            is_leaf=_is_result,
+        )
+        return {
+            path_name(path, "value") + (str(list(index)) if index else ""): np.asarray(x)[:, *index]
+            for path, x in jax.tree.leaves_with_path(tree)
+            for index in np.ndindex(x.shape[1:])
+        }
+
+    def to_frame(self, backend: Any = "pandas") -> Any:
+        """A row for each run."""
+        columns, names = self._columns(), labels(status.name for status in sorted(Status))
+        key = "run status" if "status" in columns else "status"
+        return Table(**columns, **{key: names[np.asarray(self.status)]}).to_frame(backend)
+
+    def summary(self) -> Summary:
+        columns, ok = self._columns(), np.asarray(self.ok)
+        kept = np.array([x[ok] for x in columns.values()], float).reshape(len(columns), ok.sum())
+        if ok.sum() < 2:
+            kept = np.full((len(columns), 2), np.nan)
+        spread, limits = kept.std(axis=1, ddof=1), np.quantile(kept, [0.025, 0.975], axis=1)
+        table = Table(
+            name=labels(columns),
+            mean=kept.mean(axis=1),
+            mean_se=spread / kept.shape[1] ** 0.5,
+            sd=spread,
+            **{"2.5%": limits[0], "97.5%": limits[1]},
+        )
+        failures = zip(*np.unique(np.asarray(self.status)[~ok], return_counts=True), strict=True)
+        notes = [f"Left out {n} with {Status(k).name}. {Status(k).cause}" for k, n in failures]
+        return Summary("Replicates", [f"{ok.sum()} of {len(ok)} runs succeeded."], table, notes)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Calls the function, and finds the status of every fit in it, returned or not."""
+
+    differentiated = False
+
+    def __call__(self, function: Callable, key: Array | None, item: tuple) -> Replicates:
+        def run() -> Any:
+            index, *given = item
+            values = function(*given, *([] if key is None else [jax.random.fold_in(key, index)]))
+            slim = jax.tree.map(_slim, values, is_leaf=_is_result)
+            return jax.tree.map(jnp.asarray, slim)
+
+        (closed, shapes), tag = jax.make_jaxpr(run, return_shape=True)(), {"name": STATUS_TAG}
+        program, size = closed.jaxpr, len(closed.jaxpr.outvars)
+        tagged = [
+            x.outvars[0] for x in program.eqns if x.primitive.name == "name" and x.params == tag
+        ]
+        debug = program.debug_info._replace(result_paths=None)
+        program = program.replace(outvars=[*program.outvars, *tagged], debug_info=debug)
+        found = jaxpr_as_fun(ClosedJaxpr(program, closed.consts))()
+        values = jax.tree.structure(shapes).unflatten(found[:size])
+        parts = jax.tree.leaves(values, _is_result)
+        statuses = [*found[size:], *(x.status for x in parts if hasattr(x, "status"))]
+        numbers = [(x == x, Status.NOT_FINITE) for x in parts if not statuses and not _is_result(x)]
+        return Replicates(values, first_failure(*map(jnp.max, statuses), *numbers))
+
+
+def _slim(node: Any) -> Any:
+    return node.without_data() if hasattr(node, "without_data") else node
+
+
+def _run(staged: Staged, key: Array | None, item: tuple) -> Replicates:
+    return staged.verbatim(key, item)
+
+
+def replicate(
+    function: Callable, over: Any, *, key: Array | None = None, chunk: int | None = None
+) -> Replicates:
+    """Run a function many times: compiled once, in bounded memory, on all of this process's devices.
+
+    A run that fails does not stop the others. Its status is that of the first fit in it that
+    failed; without a fit, it is `NOT_FINITE` if a result is NaN. The results depend on neither
+    `chunk` nor the devices, beyond rounding. Fits that are returned lose their data.
+
+    Args:
+        function: takes one item, one key, or an item and a key. It returns any pytree.
+        over: the number of runs, or a pytree of arrays with an item for each on the leading axis.
+        key: run i gets `jax.random.fold_in(key, i)`.
+        chunk: how many runs a device does side by side; by default as many as suit it.
+
+    >>> import jax
+    >>> def mean(key):
+    ...     y = jax.random.normal(key, (25,))
+    ...     return ss.mle(lambda mean, y: -((y - mean) ** 2) / 2, y, 0.0).params
+    >>> runs = ss.replicate(mean, 2000, key=jax.random.key(0))
+    >>> print(runs.ok.all(), f"{runs.values.std():.1f}")
+    True 0.2
+    """
+    if key is not None or isinstance(over, int | np.integer):
+        require_key(key, "A number of runs")
+    items = _items(over)
+    width = None if chunk is None else count(chunk, "chunk", 1)
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), items)
+    staged = None if is_traced(items, key) else stage(function, _Run(), key, one)
+    if staged is None or is_traced(staged):
+        # Derivatives may be taken, so no program of an earlier call can stand in.
+        return run_traced(Partial(lambda item: _Run()(function, key, item)), items, width)
+    size = len(items[0]) * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(staged.result))
+    if size > MOST_BYTES:
+        raise ValueError(
+            f"The results would take {size / 2**30:.0f} GiB, and the limit is "
+            f"{MOST_BYTES // 2**30}. Return less from each run."
+        )
+    return run_all(Partial(_run, staged, key), items, label="runs", width=width)
+
+
+def _items(over: Any) -> tuple:
+    """Each run's position, and its item if there is one."""
+    if isinstance(over, int | np.integer):
+        return (np.arange(count(over, "The number of runs", 1)),)
+    plain = isinstance(over, range) or (isinstance(over, list) and all(map(np.isscalar, over)))
+    if isinstance(over, list) and not plain:
+        raise ValueError(
+            "over is a list of arrays. Stack them to have a run for each, or make them a tuple to "
+            "give each run a row of each."
+        )
+    over = jax.tree.map(
+        lambda x: x if isinstance(x, Array) else np.asarray(x), np.array(over) if plain else over
+    )
+    arrays = jax.tree.leaves(over)
+    if any(isinstance(x, np.ndarray) and x.dtype.kind not in "biufc" for x in arrays):
+        raise ValueError("over must hold numbers. Runs of unequal size need a loop instead.")
+    if len(lengths := {x.shape[:1] for x in arrays}) != 1 or lengths & {(), (0,)}:
+        shapes = [x.shape for x in arrays]
+        raise ValueError(f"The arrays in over must share a leading axis, but are {shapes}.")
+    return np.arange(len(arrays[0])), over
