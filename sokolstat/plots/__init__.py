@@ -28,9 +28,7 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
             or "rescaling". For a treatment, "effect" (the default) or "weights".
         figure: a matplotlib figure or subfigure to draw on, instead of a new one.
     """
-    import matplotlib as mpl
-
-    from sokolstat.plots import curves, events, fits, networks, nuisance, risk, sources
+    from sokolstat.plots import curves, events, fits, networks, nuisance, risk, sources, style
 
     estimate = {"estimates": fits.estimates, "profile": fits.profiles}
     process = {
@@ -105,7 +103,9 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
             return figure
         from matplotlib import pyplot
 
-        return pyplot.figure(figsize=(width, height), layout="constrained")
+        from sokolstat.plots.picture import Picture
 
-    with mpl.rc_context({"axes.spines.top": False, "axes.spines.right": False}):
+        return pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=Picture)
+
+    with style.open_frames():
         return kinds[kind or next(iter(kinds))](result, canvas)

@@ -1,8 +1,11 @@
 """What all pictures share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from matplotlib import rcParams
 
 # Returns the figure to draw on, given the size in inches that would suit.
 Canvas = Callable[[float, float], Any]
@@ -15,11 +18,26 @@ PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 MOST_PANELS = 60
 
 
+@contextmanager
+def open_frames() -> Iterator[None]:
+    """Leave out the top and right of each frame."""
+    # Jupyter turns interactive mode on at its first figure. `rc_context` would undo that, and
+    # later figures would not appear.
+    before: Any = {key: rcParams[key] for key in ("axes.spines.top", "axes.spines.right")}
+    rcParams.update(dict.fromkeys(before, False))
+    try:
+        yield
+    finally:
+        rcParams.update(before)
+
+
 def panels(canvas: Canvas, count: int, width: float, height: float) -> tuple[Any, list]:
     """A figure with `count` axes of about this size."""
     if count > MOST_PANELS:
         raise ValueError(f"At most {MOST_PANELS} panels fit in a picture; use to_frame().")
     rows = math.ceil(count / math.ceil(math.sqrt(count * height / width * 1.8)))
+    if count == 3 and width <= 4:  # two rows would leave a hole
+        rows = 1
     columns = math.ceil(count / rows)
     figure = canvas(columns * width, rows * height + 0.3)
     return figure, [figure.add_subplot(rows, columns, j + 1) for j in range(count)]
