@@ -11,35 +11,40 @@ from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, name_l
 from sokolstat.sde import Effect, Forecast, Paths
 from sokolstat.sparse import L1Fit
 
-MOST_CURVES = 300
+MOST_CURVES, MOST_NAMES = 300, 10
 
 
 def path(path: Path, canvas: Canvas) -> Any:
     scale = np.asarray(path.scale)
     drifts = np.asarray(path.drifts) * scale / scale[:, None]
-    return _path(path, drifts[:, ~np.eye(len(scale), dtype=bool)], "standardised edge", canvas)
+    targets, sources = np.nonzero(~np.eye(len(scale), dtype=bool))
+    names = labels(path.names)
+    edges = [f"{a} → {b}" for a, b in zip(names[sources], names[targets], strict=True)]
+    return _path(path, drifts[:, targets, sources], edges, "standardised edge", canvas)
 
 
 def l1_path(path: L1Fit, canvas: Canvas) -> Any:
     if not path.is_path:
         raise ValueError("One l1 fit has no picture; draw a path from l1_nls_path.")
-    figure = _path(path, np.asarray(path.coefs), "parameter", canvas)
-    if len(path.names) <= 10:
-        order = np.argsort(-np.abs(np.asarray(path.coefs)).sum(axis=0))
-        name_lines(figure.axes[0], figure.axes[0].lines[: len(order)], labels(path.names)[order])
-    return figure
+    return _path(path, np.asarray(path.coefs), labels(path.names), "parameter", canvas)
 
 
-def _path(path: Path | L1Fit, entries: np.ndarray, what: str, canvas: Canvas) -> Any:
+def _path(path: Path | L1Fit, entries: np.ndarray, names: Any, what: str, canvas: Canvas) -> Any:
     """The entries, the degrees of freedom and the risk, against the penalty."""
     order = np.argsort(np.asarray(path.penalties))
     penalties, edges = np.asarray(path.penalties)[order], entries[order]
     heights = [2] if path.risk is None else [2, 1, 1]
-    figure = canvas(6, 2.5 + 1.5 * len(heights))
+    sizes = np.abs(edges).sum(axis=0)
+    ranked, entered = np.argsort(-sizes), np.count_nonzero(sizes)
+    named = ranked[: min(entered, MOST_NAMES)] if entered <= 2 * MOST_NAMES else []
+    figure = canvas(8 if len(named) else 6, 2.5 + 1.5 * len(heights))
     axes = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
 
-    for curve in edges.T[np.argsort(-np.abs(edges).sum(axis=0))[:MOST_CURVES]]:
-        axes[0].plot(penalties, curve, color=POSITIVE if curve.sum() > 0 else NEGATIVE, lw=0.9)
+    for curve in edges.T[ranked[:MOST_CURVES]]:
+        color = "lightgrey" if len(named) else POSITIVE if curve.sum() > 0 else NEGATIVE
+        axes[0].plot(penalties, curve, color=color, lw=0.9)
+    if len(named):
+        name_lines(axes[0], axes[0].lines[: len(named)], [names[j] for j in named])
     shown = f" (largest {MOST_CURVES})" if edges.shape[1] > MOST_CURVES else ""
     axes[0].set(ylabel=f"{what}{shown}", title="Penalty path")
     if path.risk is not None:
@@ -71,6 +76,9 @@ def bands(canvas: Canvas, names: Any, times: Any, *curves: Any) -> tuple[Any, li
         axes.fill_between(times, lower[:, j], upper[:, j], color=NEGATIVE, alpha=0.2, lw=0)
         axes.plot(times, middle[:, j], color=NEGATIVE, marker="o" if len(times) == 1 else None)
         axes.set_title(name, size=10, **PLAIN)
+        values = np.r_[lower[:, j], middle[:, j], upper[:, j]]
+        if 0 < np.ptp(values) < 1e-12 * abs(level := values[0]):  # a held variable's rounding
+            axes.set_ylim(level - abs(level) / 20, level + abs(level) / 20)
     return figure, all_axes
 
 

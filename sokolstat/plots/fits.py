@@ -12,7 +12,7 @@ from sokolstat.estimation.data import has_rows, named_leaves
 from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, panels
 
 PROFILE_LEVELS = (0.5, 0.8, 0.9, 0.95, 0.99)
-MOST_PREDICTORS = 10
+MOST_PREDICTORS, MOST_JOINED = 10, 1000
 
 
 def _title(problem: Any, name: str) -> str:
@@ -131,6 +131,8 @@ def residuals(fit: CurveFit, canvas: Canvas) -> Any:
             values[counted],
         )
         axes.set_xlabel(name, **PLAIN)
+    if len(values) <= MOST_JOINED:  # dots alone hide dependence between neighbouring rows
+        all_axes[0].plot(rows, np.where(counted, values, np.nan), color=INK, lw=0.5, alpha=0.5)
     figure.supylabel("residual" if fit.task.problem.weights is None else "weighted residual")
     return figure
 

@@ -44,7 +44,8 @@ def _risk_curves(axes: Any, levels: Any, path: RiskPath | LinearPath) -> None:
 def risk_path(path: RiskPath, canvas: Canvas) -> Any:
     axes = (figure := canvas(6, 4)).subplots()
     _risk_curves(axes, path.levels, path)
-    axes.axvline(float(path.level), color="grey", ls=":")
+    axes.axvline(float(path.level), color="grey", lw=0.8, label="least risk")
+    axes.legend(frameon=False)
     axes.set(xlabel="level", title=path.title)
     return figure
 

@@ -33,6 +33,8 @@ def test_residuals_and_the_normal_plot_show_every_row():
     panels = ss.plot(fit, "residuals").axes
     assert [axes.get_xlabel() for axes in panels] == ["row", "fitted", "x"]
     assert_allclose(panels[2].collections[0].get_offsets(), np.c_[X, fit.residuals])
+    assert_allclose(panels[0].lines[-1].get_ydata(), fit.residuals)
+    assert {axes.get_subplotspec().rowspan.start for axes in panels} == {0}
     points = ss.plot(fit, "normal").axes[0].collections[0].get_offsets()
     assert_allclose(points[:, 1], np.sort(fit.residuals) / fit.sigma)
 

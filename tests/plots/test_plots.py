@@ -1,3 +1,4 @@
+import equinox as eqx
 import numpy as np
 import pytest
 from matplotlib import pyplot
@@ -41,11 +42,41 @@ def test_the_path_shows_df_and_risk(net):
     assert_allclose(risk.lines[0].get_ydata()[::-1], net.path.risk)
 
 
+def test_the_path_of_a_small_network_names_its_edges(net):
+    axes = drawn(net.path).axes[0]
+    texts = axes.get_legend().texts
+    assert len(texts) >= len(net.edges())
+    for text, line in zip(texts, axes.lines, strict=False):
+        source, target = map(NAMES.index, text.get_text().split(" → "))
+        ratio = net.path.scale[source] / net.path.scale[target]
+        assert_allclose(line.get_ydata()[::-1], net.path.drifts[:, target, source] * ratio)
+
+
+def test_a_risk_path_names_its_least_point():
+    path = ss.risk.soft_threshold([9.0, -0.5, 0.2, 0.1], 1.0)
+    [axes] = drawn(path).axes
+    pyplot.close("all")
+    assert axes.get_legend().texts[-1].get_text() == "least risk"
+    assert_allclose(axes.lines[-1].get_xdata(), path.level)
+
+
 def test_a_forecast_has_a_panel_for_each_variable(net):
     forecast = net.forecast([0.0, 1, 2])
     for j, axes in enumerate(drawn(forecast).axes):
         assert axes.get_title() == NAMES[j]
         assert_allclose(axes.lines[0].get_ydata(), forecast.mean[:, j])
+
+
+def test_the_axis_of_a_held_variable_does_not_magnify_rounding(net):
+    forecast = net.model.do({"a": 8.0}).forecast(net.last, [0.0, 1, 2])
+    blurred = eqx.tree_at(lambda f: f.mean, forecast, forecast.mean.at[1, 0].add(1e-13))
+    assert_allclose(drawn(blurred).axes[0].get_ylim(), [7.6, 8.4])
+
+
+def test_drawing_leaves_the_settings_alone(net):
+    before = dict(pyplot.rcParams)
+    assert not drawn(net).axes[0].spines["top"].get_visible()
+    assert dict(pyplot.rcParams) == before
 
 
 def test_it_draws_on_a_given_figure(net):
