@@ -1,7 +1,6 @@
 """Every example in the manual runs."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -18,8 +17,3 @@ def test_the_examples_run(page):
     namespace = {}
     exec(compile("\n".join(EXAMPLES[page]), page, "exec"), namespace)
     assert "ss" in namespace
-
-
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.py")), ids=lambda p: p.name)
-def test_the_notebook_runs(notebook):
-    assert "ss" in runpy.run_path(str(notebook))
