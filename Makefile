@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILING := tests/test_contract.py tests/test_docs.py
 
-.PHONY: demo test test-slow lint check-wheel benchmark
+.PHONY: demo test test-slow lint check-package benchmark
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m sokolstat
@@ -21,12 +21,22 @@ lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 
-# The demo, from a wheel with no extras, away from the checkout.
-check-wheel: $(BIN)/python
-	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
-	$(BIN)/pip wheel --quiet --no-deps --wheel-dir "$$scratch" . && \
-	$(PYTHON) -m venv "$$scratch/env" && cd "$$scratch" && \
-	env/bin/pip install --quiet sokolstat-*.whl && env/bin/python -m sokolstat
+# Builds the sdist, and the wheel from it. The package in each must be exactly the tracked files.
+# Then the demo runs away from the checkout with no extras: from the wheel, and from the last commit.
+check-package: $(VENV)/.package
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	git ls-files sokolstat | sort > "$$scratch/tracked"; \
+	tar -tzf dist/*.tar.gz | cut -d/ -f2- | grep / | sort | diff "$$scratch/tracked" -; \
+	$(BIN)/python -m zipfile --list dist/*.whl | awk 'NR > 1 && !/dist-info/ {print $$1}' \
+		| sort | diff "$$scratch/tracked" -; \
+	$(BIN)/python -m venv "$$scratch/env"; cd "$$scratch"; \
+	env/bin/pip install --quiet --no-compile "$(CURDIR)"/dist/*.whl; \
+	env/bin/python -I -m sokolstat; \
+	env/bin/pip uninstall --quiet --yes sokolstat; \
+	env/bin/pip install --quiet --no-compile "git+file://$(CURDIR)"; \
+	env/bin/python -I -m sokolstat
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.speed
