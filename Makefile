@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILING := tests/test_contract.py tests/test_docs.py
 
-.PHONY: demo test test-slow lint check-package benchmark
+.PHONY: demo test test-slow lint docs check-package benchmark
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m sokolstat
@@ -20,6 +20,9 @@ lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --strict --clean
 
 # Builds the sdist, and the wheel from it. The package in each must be exactly the tracked files.
 # Then the demo runs away from the checkout with no extras: from the wheel, and from the last commit.
