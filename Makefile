@@ -3,13 +3,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILING := tests/test_contract.py tests/test_docs.py
 
-.PHONY: demo test test-slow lint docs check-package benchmark
+# The newest Python that runs. PYENV_VERSION wakes pyenv's shims, and does nothing without pyenv.
+NEWEST_PYTHON ?= $(shell for version in 3.15 3.14 3.13 3.12; do PYENV_VERSION=$$version \
+	python$$version -c 'import sys; print(sys.executable)' 2>/dev/null && break; done)
+NEWEST_VENV ?= .venv-newest
+
+.PHONY: demo test test-newest test-slow lint docs check-package benchmark
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m sokolstat
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(TESTS)
+
+# The quick tests with the newest JAX, which needs Python 3.12 or later.
+test-newest:
+	test -x $(NEWEST_VENV)/bin/python || \
+		"$(or $(NEWEST_PYTHON),$(error Set NEWEST_PYTHON to Python 3.12 or later))" -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade jax
+	$(NEWEST_VENV)/bin/python -c 'import jax, sys; print("jax", jax.__version__, "on", sys.version)'
+	$(MAKE) test VENV=$(NEWEST_VENV)
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(COMPILING)
