@@ -3,13 +3,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILING := tests/test_contract.py tests/test_docs.py
 
-.PHONY: demo test test-slow lint check-wheel benchmark
+# The newest Python that runs. PYENV_VERSION wakes pyenv's shims, and does nothing without pyenv.
+NEWEST_PYTHON ?= $(shell for version in 3.15 3.14 3.13 3.12; do PYENV_VERSION=$$version \
+	python$$version -c 'import sys; print(sys.executable)' 2>/dev/null && break; done)
+NEWEST_VENV ?= .venv-newest
+
+.PHONY: demo test test-newest test-slow lint docs check-package benchmark
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m sokolstat
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(TESTS)
+
+# The quick tests with the newest JAX, which needs Python 3.12 or later.
+test-newest:
+	test -x $(NEWEST_VENV)/bin/python || \
+		"$(or $(NEWEST_PYTHON),$(error Set NEWEST_PYTHON to Python 3.12 or later))" -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade jax
+	$(NEWEST_VENV)/bin/python -c 'import jax, sys; print("jax", jax.__version__, "on", sys.version)'
+	$(MAKE) test VENV=$(NEWEST_VENV)
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(COMPILING)
@@ -21,12 +34,25 @@ lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 
-# The demo, from a wheel with no extras, away from the checkout.
-check-wheel: $(BIN)/python
-	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
-	$(BIN)/pip wheel --quiet --no-deps --wheel-dir "$$scratch" . && \
-	$(PYTHON) -m venv "$$scratch/env" && cd "$$scratch" && \
-	env/bin/pip install --quiet sokolstat-*.whl && env/bin/python -m sokolstat
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --strict --clean
+
+# Builds the sdist, and the wheel from it. The package in each must be exactly the tracked files.
+# Then the demo runs away from the checkout with no extras: from the wheel, and from the last commit.
+check-package: $(VENV)/.package
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	git ls-files sokolstat | sort > "$$scratch/tracked"; \
+	tar -tzf dist/*.tar.gz | cut -d/ -f2- | grep / | sort | diff "$$scratch/tracked" -; \
+	$(BIN)/python -m zipfile --list dist/*.whl | awk 'NR > 1 && !/dist-info/ {print $$1}' \
+		| sort | diff "$$scratch/tracked" -; \
+	$(BIN)/python -m venv "$$scratch/env"; cd "$$scratch"; \
+	env/bin/pip install --quiet --no-compile "$(CURDIR)"/dist/*.whl; \
+	env/bin/python -I -m sokolstat; \
+	env/bin/pip uninstall --quiet --yes sokolstat; \
+	env/bin/pip install --quiet --no-compile "git+file://$(CURDIR)"; \
+	env/bin/python -I -m sokolstat
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks.speed
