@@ -1,14 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-COMPILING := tests/test_contract.py tests/test_docs.py
+COMPILING := tests/test_contract.py tests/test_docs.py tests/test_notebooks.py tests/test_lengths.py
 
 # The newest Python that runs. PYENV_VERSION wakes pyenv's shims, and does nothing without pyenv.
 NEWEST_PYTHON ?= $(shell for version in 3.15 3.14 3.13 3.12; do PYENV_VERSION=$$version \
 	python$$version -c 'import sys; print(sys.executable)' 2>/dev/null && break; done)
 NEWEST_VENV ?= .venv-newest
 
-.PHONY: demo test test-newest test-slow lint docs check-package benchmark
+.PHONY: demo test test-newest test-slow lint docs check-package benchmark accuracy gpu
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m sokolstat
@@ -54,16 +54,24 @@ check-package: $(VENV)/.package
 	env/bin/pip install --quiet --no-compile "git+file://$(CURDIR)"; \
 	env/bin/python -I -m sokolstat
 
-benchmark: $(VENV)/.benchmark
-	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.curves
-	$(BIN)/python -m benchmarks.recovery
-	$(BIN)/python -m benchmarks.lasso
-	$(BIN)/python -m benchmarks.denoising
-	$(BIN)/python -m benchmarks.nuisance
+benchmark: $(VENV)/.peers
+	$(BIN)/python -m benchmarks
+
+accuracy: $(VENV)/.peers
+	set -e; for study in networks lasso nuisance orders; do \
+		$(BIN)/python -m benchmarks.accuracy.$$study; done
+
+# The tests and the benchmarks on a GPU. It fails at once if JAX finds none.
+gpu: export JAX_PLATFORMS = cuda,cpu
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu: $(VENV)/.cuda $(VENV)/.peers
+	$(BIN)/python -c 'import jax; print(jax.devices("gpu"))'
+	$(MAKE) test test-slow benchmark
+	$(BIN)/python -m benchmarks.gpu
+
+$(VENV)/.peers: $(VENV)/.benchmark
 	$(BIN)/pip install --quiet --no-deps lingam pygam psy semopy  # they pin an old SciPy
-	$(BIN)/python -m benchmarks.processes
-	$(BIN)/python -m benchmarks.counting
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

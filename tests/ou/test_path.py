@@ -2,11 +2,11 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from benchmarks.baseline import Objective, scipy_path
 from numpy.testing import assert_allclose
 from scipy.linalg import expm, expm_frechet, logm
 
 import sokolstat as ss
-from benchmarks.baseline import Objective, scipy_path
 from tests.data import interest_rates
 from tests.simulate import edges, random_drift, regular, simulate
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import recovery
+from benchmarks.accuracy import networks as recovery
 from tests.data import needs_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
