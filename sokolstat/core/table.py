@@ -31,7 +31,7 @@ def read_columns(X: Any, dtype: Any) -> tuple[Any, Names]:
             raise ValueError(
                 f"X[{key!r}] is categorical. Code it as dummies, or convert it to numbers."
             )
-    x = X if table is None else frames.matrix(table, "X")
+    x = frames.as_numbers(X, "X") if table is None else frames.matrix(table, "X")
     x = x if isinstance(x, jax.Array) and x.dtype == dtype else as_float(x, "X", dtype)
     if x.ndim not in (1, 2):
         raise ValueError(f"X must have shape (rows, columns), got shape {x.shape}.")
@@ -60,6 +60,7 @@ def read_data(X: Any, y: Any, weights: Any, dtype: Any) -> tuple[Data, Names]:
         return as_float(values, name, dtype).reshape(-1)
 
     if weights is not None:
+        frames.require_aligned(frames.index(y), "y", weights, "weights")
         weights = numbers(weights, "weights")
         require(weights, "weights", lambda w: (w >= 0) & (w < np.inf), "finite and >= 0")
         require(weights, "weights", lambda w: w.any(), "positive somewhere")
@@ -75,13 +76,13 @@ def require_complete(x: Any, names: Names) -> None:
 
 def for_columns(values: Any, names: Names, size: int, name: str, dtype: Any) -> Any:
     """A number for each column: from a sequence, or by name with one for those left out."""
-    values = values.to_dict() if hasattr(values, "to_dict") and values.ndim == 1 else values
+    values = frames.by_label(values, name)
     if isinstance(values, dict):
         keys = names or range(size)
         if unknown := [key for key in values if key not in keys]:
             raise ValueError(f"{name} names {unknown}, which are not columns of X.")
         values = [values.get(key, 1) for key in keys]
-    values = as_float(values, name, dtype)
+    values = as_float(frames.as_numbers(values, name), name, dtype)
     if values.shape != (size,):
         raise ValueError(f"X has {size} columns, but {name} has shape {values.shape}.")
     return values

@@ -140,8 +140,14 @@ def _marks(marks: Any, names: Any, count: int) -> tuple[Any, Any]:
         if names is None:
             raise ValueError("Traced marks are positions. Give names=, or the number of types.")
         return marks, names
+    if not count and names is None:
+        raise ValueError("There are no events, so marks shows no types. Give them in names=.")
     frames.require_complete(marks, "marks")
-    seen, codes = np.unique(marks, return_inverse=True)
+    try:
+        seen, codes = np.unique(marks, return_inverse=True)
+    except TypeError:
+        kinds = sorted({type(x).__name__ for x in marks})
+        raise ValueError(f"marks mixes labels of the types {kinds}. Convert them to one.") from None
     seen = [int(x) if isinstance(x, float) and x.is_integer() else x for x in seen.tolist()]
     names = distinct_names(seen if names is None else names)
     return np.array([position(label, names) for label in seen], int)[codes], names

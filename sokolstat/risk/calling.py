@@ -24,6 +24,7 @@ def read_signal(y: Any, name: str, dtype: Any = None) -> Any:
         for key, column in zip(table, matrix.T, strict=True):
             frames.require_complete(column, f"{name}[{key!r}]")
         y = matrix[:, 0] if len(getattr(y, "shape", ())) == 1 else matrix
+    y = frames.as_numbers(y, name)
     if dtype is None:
         own = getattr(y, "dtype", np.dtype(float))
         narrow = jnp.issubdtype(own, jnp.floating) and own.itemsize <= 4

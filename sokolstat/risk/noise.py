@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import positive
 from sokolstat.core.precision import as_float, require
@@ -55,8 +56,9 @@ def read_noise(y: Any, sigma: Any, noise_cov: Any) -> Noise:
     if (sigma is None) == (noise_cov is None):
         raise ValueError("Give either sigma, the noise's standard deviation, or noise_cov=.")
     if noise_cov is not None:
+        noise_cov = frames.as_numbers(noise_cov, "noise_cov")
         return Noise(_factor(as_float(noise_cov, "noise_cov", y.dtype), y.size))
-    sigma = positive(sigma, "sigma", y.dtype)
+    sigma = positive(frames.as_numbers(sigma, "sigma"), "sigma", y.dtype)
     if sigma.size == 1:
         return Noise(sigma.reshape(()))
     if sigma.ndim != y.ndim or any(
