@@ -75,8 +75,9 @@ class OfState:
 def stage_on_state(function: Any, names: tuple, dtype: np.dtype, arrange: Callable) -> Staged:
     """Stage a function on the first form of the state that it accepts, or a constant."""
     if not callable(function):
-        if frames.index(function) and any(isinstance(key, str) for key in function.index):
-            function = dict(zip(function.index, np.asarray(function), strict=True))
+        if (labels := frames.row_labels(function)) and _are_names(labels, names):
+            frames.require_distinct(labels, "The labels of a coefficient")
+            function = dict(zip(labels, frames.as_numbers(function, "A coefficient"), strict=True))
         if isinstance(function, Mapping):
             value = Record({key: finite(x, repr(key), dtype) for key, x in function.items()})
         else:
@@ -103,6 +104,11 @@ def stage_on_state(function: Any, names: tuple, dtype: np.dtype, arrange: Callab
         raise ValueError(f"The function reads {errors[1]}, but the names are {names}.")
     by_name = isinstance(errors[0], AttributeError) or "string index" in str(errors[0]).lower()
     raise errors[by_name]
+
+
+def _are_names(labels: list, names: tuple) -> bool:
+    """Whether these labels of rows are more than numbers left over from some other table."""
+    return set(labels) == set(names) or not all(isinstance(key, int) for key in labels)
 
 
 def _constant(value: Any, state: Any) -> Any:

@@ -32,7 +32,7 @@ class Variables(eqx.Module):
 
     def _holding(self, levels: Levels) -> tuple[Array, Array]:
         """`held` and `levels`, with these added."""
-        levels = _as_mapping(levels)
+        levels = frames.by_label(levels, "An intervention")
         if not isinstance(levels, Mapping):
             raise ValueError(f"An intervention maps variables to levels, got {levels!r}.")
         if len(set(self._picked(levels))) < len(levels):
@@ -47,20 +47,22 @@ class Variables(eqx.Module):
         return held, values
 
     def _picked(self, levels: Levels) -> list[int]:
-        return [position(key, self.names) for key in _as_mapping(levels)]
+        return [position(key, self.names) for key in frames.by_label(levels, "An intervention")]
 
     def _state(self, x: Any, name: str, rows: int | None = None) -> Any:
         """One value for each variable, by position or name; or that many `rows`, or -1 for any."""
         p = len(self.names)
-        x = frames.columns(x, name) if hasattr(x, "columns") else x
+        framed = len(getattr(x, "shape", ())) == 2
+        x = (frames.columns(x, name) if framed else None) or x
         if isinstance(x, Mapping):
             if absent := [key for key in self.names if key not in x]:
                 raise ValueError(f"{name} lacks {absent}.")
             parts = [finite(x[key], f"{name}[{key!r}]", self.levels.dtype) for key in self.names]
             xp = jnp if is_traced(parts) else np
             x = xp.stack(xp.broadcast_arrays(*parts), axis=-1)  # pyright: ignore
-        elif labels := list(frames.index(x).values()):
-            x = np.asarray(x)[frames.positions(labels[0].tolist(), self.names, name)]
+        elif labels := frames.row_labels(x):
+            # Only the variables need be numbers: a row of the data may hold a date or a label.
+            x = frames.vector(x, name)[frames.positions(labels, self.names, name)]
         x = finite(x, name, self.levels.dtype)
         x = x[0] if x.shape == (1, p) else x
         if x.shape not in ((), (p,), (len(x) if rows == -1 and x.ndim else rows, p)):
@@ -79,26 +81,20 @@ class Variables(eqx.Module):
             )
 
 
-def _as_mapping(levels: Any) -> Any:
-    return levels.to_dict() if frames.index(levels) else levels
-
-
 def by_name(matrix: Any, name: str, names: tuple, *, square: bool = True) -> Any:
     """A frame with its rows, and if it is square its columns, in the order of the names."""
     if (table := frames.columns(matrix, name)) is None:
         return matrix
-    values, rows = (
-        frames.matrix(table, name),
-        next(iter(frames.index(matrix).values()), np.zeros(0)),
-    )
-    rows = rows.tolist() if frames.is_text(rows) or not square else list(table)
+    values, rows = frames.matrix(table, name), frames.row_labels(matrix) or []
+    if square and rows in ([], list(range(len(values)))) and set(rows) != set(table):
+        rows = list(table)  # unlabelled rows follow the columns
     if len(rows) == len(values):
         values = values[frames.positions(rows, names, name)]
     return values[:, frames.positions(table, names, name)] if square else values
 
 
 def finite(value: Any, name: str, dtype: DTypeLike) -> Any:
-    array = as_float(value, name, dtype)
+    array = as_float(frames.as_numbers(value, name), name, dtype)
     require(array, name, np.isfinite, "finite")
     return array
 
