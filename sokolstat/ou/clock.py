@@ -31,8 +31,10 @@ def ticks(times: np.ndarray, unit: str | None) -> tuple[np.ndarray, float, str |
     unit = unit or "day"
     if unit not in _SECONDS:
         raise ValueError(f"With dates, time_unit must be one of {list(_SECONDS)}, got {unit!r}.")
-    if times.dtype.kind == "M" and _is_monthly(times):
-        return times.astype("M8[M]").astype(np.int64), _SECONDS["month"] / _SECONDS[unit], unit
+    if times.dtype.kind == "M":
+        # In London's summer, a month begins an hour before it does in UTC.
+        for dates in filter(_is_monthly, (times, times + np.timedelta64(1, "h"))):
+            return dates.astype("M8[M]").astype(np.int64), _SECONDS["month"] / _SECONDS[unit], unit
     resolution, count = np.datetime_data(times.dtype)
     seconds = np.timedelta64(count, resolution) / np.timedelta64(1, "s")  # pyright: ignore
     return times.astype(np.int64), seconds / _SECONDS[unit], unit

@@ -39,8 +39,19 @@ class Ending(NamedTuple):
         return before @ self.level_effects.T + (after - before) @ self.change_effects.T
 
 
+def _is_row(about: About, given: Any) -> bool:
+    """Whether `given` is a series labelled by inputs, as a row of the data is."""
+    labels, known = frames.row_labels(given), {*about.inputs, *dict(about.categories)}
+    if not labels or given.ndim != 1 or given.name in known or not known >= set(labels):
+        return False
+    frames.require_distinct(labels, "The labels of inputs")
+    return True
+
+
 def input_levels(about: About, given: Any, shapes: tuple, dtype: Any) -> dict[Hashable, Any]:
     """The numeric level of each input that `given` sets, with categories as indicators."""
+    if _is_row(about, given):
+        given = dict(zip(given.index, given, strict=True))
     given = given if isinstance(given, Mapping) else frames.columns(given, "inputs")
     if given is None:
         raise ValueError("inputs must be a dictionary or a frame, keyed by the inputs' names.")
@@ -52,7 +63,7 @@ def input_levels(about: About, given: Any, shapes: tuple, dtype: Any) -> dict[Ha
                 raise ValueError(f"{key!r} has the levels {categories[key]}, but not {unknown}.")
             found = {f"{key}={level}": text == level for level in categories[key][1:]}
         elif key in about.inputs:
-            found = {key: value}
+            found = {key: frames.as_numbers(value, f"The input {key!r}")}
         else:
             raise ValueError(f"{key!r} is not among the inputs {about.inputs}.")
         for name, level in found.items():

@@ -21,6 +21,7 @@ class Source:
         self.table = frames.columns(series, "series")
         self.index = frames.index(series)
         self.taken: set[Hashable] = set()
+        self.given: Columns = {}
         self.categories: list[tuple[Hashable, tuple[str, ...]]] = []
         self.array = None
         if self.table is not None:
@@ -40,8 +41,8 @@ class Source:
             return {}
         if is_traced(spec):
             raise ValueError(f"{role} cannot be traced: close over it as a NumPy array.")
-        if isinstance(spec, str | int):
-            return {spec: self._named(spec, role)}
+        if isinstance(spec, str | int | np.integer) or self._is_tuple_name(spec):
+            return self._distinct({spec: self._named(spec, role)}, role)
         if self._is_several(spec):
             parts = (self.take(part, f"{role}[{i}]") for i, part in enumerate(spec))
             return {key: column for part in parts for key, column in part.items()}
@@ -55,14 +56,30 @@ class Source:
             if self.table and key in self.table and np.array_equal(self.table[key], column):
                 self.taken.add(key)
         frames.require_aligned(self.index, "series", spec, role)
-        return found
+        return self._distinct(found, role)
+
+    def _distinct(self, found: Columns, role: str) -> Columns:
+        """Rename a column whose name is another's, as that of `x ** 2` is that of `x`."""
+        renamed = {}
+        for key, column in found.items():
+            first = self.given.setdefault(key, column)
+            clash = first is not column and not np.array_equal(first, column)
+            renamed[f"{key} ({role})" if clash else key] = column
+        return renamed
+
+    def _is_tuple_name(self, spec: Any) -> bool:
+        """Whether `spec` names one column of a MultiIndex."""
+        plain = isinstance(spec, tuple) and all(isinstance(x, Hashable) for x in spec)
+        return plain and spec in (self.table or {})
 
     def _is_several(self, spec: Any) -> bool:
         """Whether `spec` lists columns or their names, rather than one value for each row."""
         if not isinstance(spec, list | tuple) or len(spec) == self.rows:
             return False
         known = self.index | (self.table or {})
-        return not spec or any(np.ndim(part) or part in known for part in spec)
+        return not spec or any(
+            isinstance(part, tuple) or np.ndim(part) or part in known for part in spec
+        )
 
     def _named(self, key: Hashable, role: str) -> np.ndarray:
         known = self.index | (self.table or {})
@@ -120,6 +137,7 @@ def _matrix(series: Any) -> Any:
         if cells.dtype.kind in "OUS":
             for j, column in enumerate(cells.T):
                 frames.numbers(column, f"Column {j}")
+            series = frames.as_numbers(cells, "series")
     array = jnp.asarray(series) if is_traced(series) else as_float(series, "series", np.float64)
     if array.ndim == 1:
         array = array[:, None]
