@@ -355,3 +355,33 @@ def test_repeated_labels_of_penalty_weights_are_refused():
     frame = sample()
     with pytest.raises(ValueError, match=r"repeat \['t'\]"):
         ss.lasso(frame[["t", "u"]], frame.x, penalty_weights=pd.Series([0, 1], ["t", "t"]))
+
+
+@pytest.mark.xdist_group("model_set")
+def test_a_mask_of_candidates_is_read_by_label():
+    frame, mask = sample(), pd.Series({"u": True, "t": False})
+    found = ss.nuisance.model_set(frame[["t", "u"]], frame.x, candidates=mask, size=1)
+    assert found.term_names.tolist() == ["u"]
+
+
+@pytest.mark.parametrize("names", [("self", "time"), (1, "1")])
+def test_any_names_make_a_table(names):
+    paths = ss.sde.Paths(np.arange(3.0), np.ones((3, 2)), np.zeros((), int), names)
+    assert paths.to_frame().shape == paths.to_frame("polars").shape == (3, 3)
+
+
+@pytest.mark.parametrize("estimator", named("cox"))
+@pytest.mark.parametrize("rows", [[0], 0], ids=["frame", "series"])
+def test_a_baseline_reads_numbered_columns_by_name(estimator, rows):
+    frame = pd.DataFrame(estimator.data(0), columns=[2, 0, 1])
+    fit = estimator(frame)
+    found = fit.baseline(frame[[0, 1, 2]].iloc[rows])
+    assert_allclose(found["hazard"], fit.baseline(frame.to_numpy()[0])["hazard"])
+
+
+def test_the_columns_of_a_signal_s_companions_must_match():
+    frame = sample()[["t", "u"]]
+    with pytest.raises(ValueError, match=r"sigma .* another order"):
+        ss.sure(lambda y: y / 2, frame, frame[["u", "t"]], continuous=True)
+    with pytest.raises(ValueError, match=r"points .* another order"):
+        ss.risk.project_finite(frame.iloc[0], frame[["u", "t"]])

@@ -136,7 +136,9 @@ def positions(labels: Iterable[Hashable], names: Sequence[Hashable], name: str) 
     """Where each of `names` stands among `labels`. Mere numbers keep their order."""
     labels = list(labels)
     require_distinct(labels, f"The labels of {name}")
-    places = {key: j for j, key in enumerate(labels)}
+    # Some results keep their names as text.
+    places: dict = {str(key): j for j, key in enumerate(labels)}
+    places |= {key: j for j, key in enumerate(labels)}
     if not (absent := [key for key in names if key not in places]):
         return [places[key] for key in names]
     numbered = [all(isinstance(key, int | np.integer) for key in x) for x in (labels, names)]

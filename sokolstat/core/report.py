@@ -24,7 +24,7 @@ def _cell(value: Any) -> str:
 class Table(Sequence):
     """Named columns. As a sequence, it holds one dictionary for each row."""
 
-    def __init__(self, **columns: Any) -> None:
+    def __init__(self, /, **columns: Any) -> None:
         self.columns = {name: np.asarray(column) for name, column in columns.items()}
 
     def __len__(self) -> int:
@@ -151,5 +151,9 @@ class Fit(Report):
 
 
 def labels(names: Iterable[Any]) -> np.ndarray:
-    """Names as a column of text."""
-    return np.array([str(name) for name in names], dtype=object)
+    """Names as a column of text. If two would read alike, as 1 and "1" do, text is quoted."""
+    names = list(names)
+    texts = [str(name) for name in names]
+    if len(set(texts)) < len(set(names)):
+        texts = [repr(name) for name in names]
+    return np.array(texts, dtype=object)

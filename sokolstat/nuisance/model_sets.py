@@ -139,6 +139,8 @@ class ModelSet(Report):
 
 
 def _positions(keys: Any, names: tuple) -> list[int]:
+    if (rows := frames.row_labels(keys)) and keys.ndim == 1 and keys.dtype.kind == "b":
+        keys = keys.iloc[frames.positions(rows, names, "The mask")]
     keys = (
         [keys]
         if isinstance(keys, str)
