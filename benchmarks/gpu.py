@@ -36,6 +36,4 @@ if __name__ == "__main__":
         print(f"{jax.devices()[0].device_kind}: {fits_a_second():,.0f} curve fits a second")
         command = [sys.executable, "-m", "benchmarks.gpu", "path"]
         cpu = float(subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}))
-        print(
-            f"The path takes {(ours := path_seconds()):.1f} s, {cpu / ours:.1f} times the CPU's speed"
-        )
+        print(f"The path takes {path_seconds():.1f} s there, and {cpu:.1f} s on the CPU")

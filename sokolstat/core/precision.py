@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from sokolstat.core import frames
 from sokolstat.core.devices import is_remote
 from sokolstat.core.loops import is_traced
 
@@ -35,6 +36,8 @@ def as_float(value: Any, name: str, dtype: DTypeLike) -> Any:
         value = jnp.asarray(value)
     elif np.ma.isMaskedArray(value):
         value = np.ma.filled(value.astype(dtype), np.nan)
+    else:
+        value = frames.as_numbers(value, name)
     try:
         array = value if is_traced(value) else np.asarray(value)
         if array.dtype.kind in "biufOV":

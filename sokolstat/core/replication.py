@@ -125,7 +125,7 @@ def _run(staged: Staged, key: Array | None, item: tuple) -> Replicates:
 def replicate(
     function: Callable, over: Any, *, key: Array | None = None, chunk: int | None = None
 ) -> Replicates:
-    """Run a function many times: compiled once, in bounded memory, on all of this process's devices.
+    """Run a function many times: compiled once, in bounded memory, on all local devices.
 
     A run that fails does not stop the others. Its status is that of the first fit in it that
     failed; without a fit, it is `NOT_FINITE` if a result is NaN. The results depend on neither

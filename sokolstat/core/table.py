@@ -71,6 +71,7 @@ def read_data(X: Any, y: Any, weights: Any, dtype: Any) -> tuple[Data, Names]:
         return as_float(values, name, dtype).reshape(-1)
 
     if weights is not None:
+        frames.require_aligned(frames.index(y), "y", weights, "weights")
         weights = numbers(weights, "weights")
         require(weights, "weights", lambda w: (w >= 0) & (w < np.inf), "finite and >= 0")
         require(weights, "weights", lambda w: w.any(), "positive somewhere")
@@ -86,7 +87,7 @@ def require_complete(x: Any, names: Names) -> None:
 
 def for_columns(values: Any, names: Names, size: int, name: str, dtype: Any) -> Any:
     """A number for each column: from a sequence, or by name with one for those left out."""
-    values = values.to_dict() if hasattr(values, "to_dict") and values.ndim == 1 else values
+    values = frames.by_label(values, name)
     if isinstance(values, dict):
         keys = names or range(size)
         if unknown := [key for key in values if key not in keys]:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
+from sokolstat.core import frames
 from sokolstat.core.devices import on_cpu
 from sokolstat.core.graphs import distinct_names
 from sokolstat.core.linalg import gram
@@ -27,6 +28,7 @@ from sokolstat.counting.fitting import EventLikelihood, ProcessFit, weights_of
 from sokolstat.counting.process import CountingProcess
 from sokolstat.estimation import calling
 from sokolstat.estimation.fitting import Task
+from sokolstat.sde.variables import by_name
 from sokolstat.solvers.damped import Expansion
 from sokolstat.solvers.objectives import Losses
 
@@ -55,6 +57,13 @@ class Hawkes(CountingProcess):
         dtype: DTypeLike | None = None,
     ) -> None:
         dtype = working_dtype(dtype)
+        if names is not None:
+            names = distinct_names(names)
+            branching = by_name(branching, "branching", names)
+            if rows := frames.row_labels(baseline):
+                baseline = frames.vector(baseline, "baseline")[
+                    frames.positions(rows, names, "baseline")
+                ]
         self.baseline = as_float(baseline, "baseline", dtype).reshape(-1)
         branching, d = as_float(branching, "branching", dtype), len(self.baseline)
         self.decay, names = (

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import require_choice
 from sokolstat.core.padding import extended, padded_rows
@@ -117,6 +118,8 @@ class CoxFit(Estimate):
     def baseline(self, x: Any = 0.0) -> Table:
         """The cumulative hazard and the survival at each event time, for the covariates `x`."""
         self._require_one()
+        if (keys := frames.row_labels(x)) and x.ndim == 1:
+            x = frames.vector(x, "x")[frames.positions(keys, self.names, "x")]
         if hasattr(x, "columns"):
             row = like_training(x, self.names, len(self.names), self.params.dtype)
             x = row[0] if len(row) == 1 else row
@@ -198,9 +201,9 @@ def cox(
     problem = jax.device_put(PartialLikelihood(*fields), may_alias=False)
     theta, layout = flatten(np.zeros(p, dtype), "start", dtype)
     task = Task(problem, theta, None, calling.settings_of(tolerance, 200, dtype))
-    names = labels(column_names(names, p))
+    layout = relabelled(layout, tuple(names := labels(column_names(names, p))))
     try:
-        fit = calling.run(CoxFit, task, relabelled(layout, tuple(names)), None, 0, throw)
+        fit = calling.run(CoxFit, task, layout, None, 0, throw, frames.row_keys(X, stop))
     except FitError as error:
         if is_traced(task):
             raise

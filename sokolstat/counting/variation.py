@@ -11,11 +11,16 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from sokolstat.core import frames
 from sokolstat.core.options import count
 from sokolstat.core.precision import as_float, require, working_dtype
 
 
 def _read(value: Any, name: str, dtype: DTypeLike | None) -> Any:
+    if np.ndim(value) == 2 and frames.columns(value, name) is not None:
+        raise ValueError(
+            f"{name} has its times as a last axis. Give one column, or frame.to_numpy().T."
+        )
     value = as_float(value, name, working_dtype(dtype))
     require(value, name, np.isfinite, "finite")
     return value
@@ -35,6 +40,8 @@ def stochastic_exponential(
     >>> print(ss.counting.stochastic_exponential(path, jumps=jumps, continuous_variation=0))
     [ 1.  2. -4.]
     """
+    for name, other in {"jumps": jumps, "continuous_variation": continuous_variation}.items():
+        frames.require_aligned(frames.index(path), "path", other, name)
     path, jumps = _read(path, "path", dtype), _read(jumps, "jumps", dtype)
     variation = _read(continuous_variation, "continuous_variation", dtype)
     if not path.ndim or any(x.ndim and x.shape[-1] != path.shape[-1] for x in (jumps, variation)):

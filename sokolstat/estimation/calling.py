@@ -103,7 +103,13 @@ def planned(plan: Plan, task: Task) -> Outcome:
 
 
 def run(
-    result: type[Result], task: Task, layout: Layout, kept: Any, record: int, throw: bool
+    result: type[Result],
+    task: Task,
+    layout: Layout,
+    kept: Any,
+    record: int,
+    throw: bool,
+    index: Any = None,
 ) -> Result:
     outcome = planned(Plan(layout, record), task.padded())
     task = task._replace(starters=()) if task.starters else task
@@ -111,7 +117,8 @@ def run(
     def assembled(outcome: Outcome) -> Result:
         # As when a pytree is unflattened: a module's own checks cost a tenth of a small fit.
         fit, recipe = object.__new__(result), default_recipe(task.problem)
-        vars(fit).update(task=task, outcome=outcome, recipe=recipe, kept=kept, layout=layout)
+        vars(fit).update(task=task, outcome=outcome, recipe=recipe)
+        vars(fit).update(kept=kept, layout=layout, index=index)
         return fit
 
     if status := peek(outcome.status):

@@ -88,6 +88,8 @@ class Reader:
         return jax.device_put(values.astype(wanted, copy=False), may_alias=False)
 
     def _numbers(self, values: Any, name: str) -> np.ndarray | Text:
+        if not isinstance(getattr(values, "dtype", self.dtype), np.dtype):  # a pandas array
+            values = frames.vector(values, name)
         if np.ma.isMA(values):
             return np.ma.filled(values.astype(float), np.nan)
         try:

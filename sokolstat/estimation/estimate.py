@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sokolstat.core import frames
 from sokolstat.core.distributions import f_tail
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, probability, require_choice, require_key
@@ -60,6 +61,7 @@ class Estimate(Fit):
     recipe: Recipe
     kept: Array | None  # a mask of the rows as given, if some were dropped
     layout: Layout = eqx.field(static=True)
+    index: Any  # of pandas data, to check clusters
 
     @property
     def params(self) -> Any:
@@ -186,7 +188,7 @@ class Estimate(Fit):
             )
 
         task = self.task._replace(problem=emptied(self.task.problem))
-        return dataclasses.replace(self, task=task, recipe=emptied(self.recipe))
+        return dataclasses.replace(self, task=task, recipe=emptied(self.recipe), index=None)
 
     def _level(self, level: Any) -> Any:
         return probability(level, self.cov.dtype)
@@ -216,6 +218,8 @@ class Estimate(Fit):
                 returns the row's expected information.
         """
         fitted = self._fitted()
+        if self.index is not None and not is_traced(self.index):
+            frames.require_keyed(np.asarray(self.index), cluster, "cluster")
         recipe = recipes.build(self.task.problem, self.kept, kind, cluster, lag, bread)
         settings = self.layout, self.recipe.form.bread == recipe.form.bread == "hessian"
         fitted = fitted._replace(recipe=recipe).padded()

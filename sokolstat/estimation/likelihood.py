@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from sokolstat.core import frames
 from sokolstat.core.devices import shards
 from sokolstat.core.options import count, require_key
 from sokolstat.core.parameters import flatten
@@ -174,7 +175,7 @@ def _fit(
     dtype = working_dtype(dtype)
     theta, layout = flatten(start, "start", dtype)
     reader = reading.Reader(dtype)
-    data = reader.read(data, "data")
+    index, data = frames.row_keys(data), reader.read(data, "data")
     shapes = {name: leaf.shape for name, leaf in reading.named_leaves(data, True, "data").items()}
     if len(lengths := {shape[:1] for shape in shapes.values()}) != 1 or lengths & {(), (0,)}:
         raise ValueError(
@@ -206,4 +207,4 @@ def _fit(
         task = task._replace(starters=(first, *task.starters))
     elif not task.starters and problem.rows >= 16 * PILOT_ROWS and shards(problem) == 1:
         task = task._replace(starters=(Pilot(),))
-    return calling.run(Estimate, task, layout, kept, max_steps * history, throw)
+    return calling.run(Estimate, task, layout, kept, max_steps * history, throw, index)

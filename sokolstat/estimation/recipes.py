@@ -57,7 +57,10 @@ def label_columns(spec: Any, table: Any, name: str, rows: int) -> dict:
         return {spec: table[spec].codes if isinstance(table[spec], Text) else table[spec]}
     if isinstance(spec, list | tuple) and len(spec) != rows and len(spec) < 8:
         parts = [label_columns(part, table, f"{name}[{i}]", rows) for i, part in enumerate(spec)]
-        return {key: column for part in parts for key, column in part.items()}
+        found: dict = {}
+        for i, part in enumerate(parts):
+            found |= {f"{key} ({i})" if key in found else key: x for key, x in part.items()}
+        return found
     if isinstance(spec, Array | np.ndarray) and spec.ndim == 2:
         return {f"{name}[{i}]": column for i, column in enumerate(spec.T)}
     return (

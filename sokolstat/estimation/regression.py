@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from sokolstat.core import frames
 from sokolstat.core.options import positive, require_choice
 from sokolstat.core.parameters import Layout, flatten
 from sokolstat.core.precision import require, working_dtype
@@ -100,7 +101,8 @@ def nls(
     if groups is not None:
         labels = grouping.read_labels(groups, x, problem.rows, reader, kept)
         return grouping.fit_groups(task, layout, labels, kept, max_steps * history)
-    return calling.run(CurveFit, task, layout, kept, max_steps * history, throw)
+    index = reader.index and frames.row_keys(y, x)
+    return calling.run(CurveFit, task, layout, kept, max_steps * history, throw, index)
 
 
 def read_curve(

@@ -184,10 +184,10 @@ def _aligned(weights: Any, about: About) -> Any:
     table = frames.columns(weights, "weights")
     if table is None:
         return weights
-    matrix = np.stack(list(table.values()), axis=1)
+    matrix = frames.matrix(table, "weights")
     if matrix.shape[0] != matrix.shape[1]:
         return matrix
-    labels = next(iter(frames.index(weights).values()), np.arange(len(table))).tolist()
+    labels = frames.row_labels(weights) or list(range(len(table)))
     labels = list(table) if labels == list(range(len(table))) else labels
     return matrix[np.ix_(*(frames.positions(x, about.names, "weights") for x in (labels, table)))]
 

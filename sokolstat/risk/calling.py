@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from sokolstat.core import frames
+from sokolstat.core.devices import full_precision
 from sokolstat.core.loops import is_traced
 from sokolstat.core.precision import as_float, require
 from sokolstat.core.status import Status, guarded, peek, settle
+from sokolstat.risk.noise import Noise, read_noise
 
 Result = TypeVar("Result")
 
@@ -24,6 +26,7 @@ def read_signal(y: Any, name: str, dtype: Any = None) -> Any:
         for key, column in zip(table, matrix.T, strict=True):
             frames.require_complete(column, f"{name}[{key!r}]")
         y = matrix[:, 0] if len(getattr(y, "shape", ())) == 1 else matrix
+    y = frames.as_numbers(y, name)
     if dtype is None:
         own = getattr(y, "dtype", np.dtype(float))
         narrow = jnp.issubdtype(own, jnp.floating) and own.itemsize <= 4
@@ -35,9 +38,18 @@ def read_signal(y: Any, name: str, dtype: Any = None) -> Any:
     return y
 
 
+def read_noisy(y: Any, name: str, sigma: Any, noise_cov: Any) -> tuple[Any, Noise]:
+    """A signal and its noise, whose labels must agree if both have some."""
+    frames.require_aligned(frames.index(y), name, sigma, "sigma")
+    if np.ndim(sigma) == 2:
+        frames.require_same_columns(frames.columns(y, name), sigma, "sigma")
+    return (y := read_signal(y, name)), read_noise(y, sigma, noise_cov)
+
+
 @partial(jax.jit, static_argnums=0)
 def _compiled(plan: Callable, task: Any) -> Any:
-    return plan(task)
+    with full_precision():
+        return plan(task)
 
 
 def run(plan: Callable[[Any], Result], task: Any, throw: bool, name: str = "y") -> Result:

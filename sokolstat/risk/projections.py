@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sokolstat.core import frames
 from sokolstat.core.options import count, positive
 from sokolstat.core.precision import as_float, require
 from sokolstat.risk.calling import read_signal
@@ -24,6 +25,7 @@ def _read(y: Any) -> Array:
 
 def project_finite(y: Any, points: Any) -> Array:
     """The nearest of `points`, which are shaped like `y` after a leading axis."""
+    frames.require_same_columns(frames.row_labels(y), points, "points")
     points = jnp.asarray(as_float(points, "points", (y := _read(y)).dtype))
     if points.shape[1:] != y.shape or not points.size or not points.ndim:
         raise ValueError(f"points must have shape (count, *{y.shape}), got {points.shape}.")

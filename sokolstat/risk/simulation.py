@@ -11,9 +11,8 @@ from jax import Array
 from sokolstat.core.linalg import root_of
 from sokolstat.core.options import require_key
 from sokolstat.core.status import Status, first_failure
-from sokolstat.risk.calling import read_signal, run
+from sokolstat.risk.calling import read_noisy, run
 from sokolstat.risk.estimator import Estimator, read_estimator
-from sokolstat.risk.noise import read_noise
 from sokolstat.risk.perturbation import averaged, pairs_in
 from sokolstat.risk.probing import traces
 from sokolstat.risk.results import Simulated
@@ -44,10 +43,8 @@ def simulate_df(
     1.0 1.6
     """
     require_key(key, "simulate_df")
-    mean = read_signal(mean, "mean")
-    task = Task(
-        read_estimator(estimator, mean), mean.ravel(), read_noise(mean, sigma, noise_cov), key
-    )
+    mean, noise = read_noisy(mean, "mean", sigma, noise_cov)
+    task = Task(read_estimator(estimator, mean), mean.ravel(), noise, key)
     return run(_Plan(pairs_in(draws)), task, throw, "mean")
 
 

@@ -11,9 +11,9 @@ from jax import Array, lax
 from sokolstat.core.linalg import root_of
 from sokolstat.core.options import require_key
 from sokolstat.core.status import Status, first_failure
-from sokolstat.risk.calling import read_signal, run
+from sokolstat.risk.calling import read_noisy, read_signal, run
 from sokolstat.risk.estimator import Estimator, read_estimator
-from sokolstat.risk.noise import Noise, read_noise
+from sokolstat.risk.noise import Noise
 from sokolstat.risk.perturbation import missed, pairs_for, pairs_in, perturbed
 from sokolstat.risk.probing import Sums, probes_for, traces
 from sokolstat.risk.results import Divergence, Risk
@@ -69,8 +69,8 @@ def sure(
     """
     if key is None and not continuous:
         raise ValueError(_CHOICE)
-    y = read_signal(y, "y")
-    noise, fit = read_noise(y, sigma, noise_cov), read_estimator(estimator, y)
+    y, noise = read_noisy(y, "y", sigma, noise_cov)
+    fit = read_estimator(estimator, y)
     plan = plan_for(fit, y, key, bool(continuous), probes, draws)
     return run(plan, Task(fit, y.reshape(-1), noise, key), throw)
 

@@ -16,9 +16,9 @@ from sokolstat.core.parameters import Layout, flatten
 from sokolstat.core.precision import require
 from sokolstat.core.status import FitError, Status, first_failure
 from sokolstat.risk import descent
-from sokolstat.risk.calling import read_signal, run
+from sokolstat.risk.calling import read_noisy, run
 from sokolstat.risk.estimator import Estimator, read_estimator
-from sokolstat.risk.noise import Noise, read_noise
+from sokolstat.risk.noise import Noise
 from sokolstat.risk.perturbation import averaged, criterion, finite_step, pairs_for, pairs_in
 from sokolstat.risk.results import Tuned
 from sokolstat.risk.stein import Plan, Task, plan_for
@@ -77,8 +77,8 @@ def tune(
     require_key(key, "tune")
     if (start is None) == (grid is None):
         raise ValueError("Give either start, to descend from, or grid=, the candidates to try.")
-    y = read_signal(y, "y")
-    noise, fixed, method = read_noise(y, sigma, noise_cov), None, None
+    y, noise = read_noisy(y, "y", sigma, noise_cov)
+    fixed, method = None, None
     if grid is not None:
         if bounds is not None or optimizer is not None:
             raise ValueError("bounds= and optimizer= go with start, not with grid=.")
