@@ -90,7 +90,6 @@ def _minimise(
     loss: Loss, penalty: Penalty, start: Solution, secant: _Secant, tolerance: Array
 ) -> Solution:
     dtype = start.x.dtype
-    rounding = 16 * jnp.finfo(dtype).eps * loss.magnitude
 
     def unfinished(state: tuple) -> Array:
         best, _, damping = state[:3]
@@ -99,6 +98,10 @@ def _minimise(
     def cycle(state: tuple) -> tuple:
         metric = loss.metric(state[0].x)
         diagonal = metric.diagonal
+        # Large entries that cancel each other leave more rounding than the value shows.
+        rounding = (
+            16 * jnp.finfo(dtype).eps * (loss.magnitude + jnp.vdot(diagonal, state[0].x ** 2))
+        )
 
         def step(state: tuple) -> tuple:
             best, secant, damping, corrections = state

@@ -237,6 +237,10 @@ def test_a_trend_and_a_season_as_inputs_leave_the_drift_unchanged():
     clean, net = (ss.ou.fit(x, 0.5, inputs=inputs) for x in (series, moved))
     assert np.array_equal(net.drift != 0, clean.drift != 0)
     assert_allclose(net.drift, clean.drift, atol=0.02)
+    # Large effects cancel here, so the solver must allow for more rounding in its values.
+    assert all(
+        ss.ou.fit(moved + k * 1e-13 * (moved - series), 0.5, inputs=inputs).ok for k in range(12)
+    )
 
 
 def test_missing_cells_use_the_rest_of_the_row():
