@@ -20,8 +20,8 @@ def once(call):
     return value if isinstance(value, Timed) else Timed(value, time.perf_counter() - start)
 
 
-def later(call, first, budget=0.3):
-    """The least time of further calls. One that took long is not repeated."""
+def later(call, first, budget=0.2):
+    """The least time of any call, after further ones for `budget` seconds."""
     times, start = [], time.perf_counter()
     while not times or time.perf_counter() - start < budget:
         times.append(once(call).seconds)
@@ -56,7 +56,7 @@ def _beside_peers(job, value, row):
         least = first
         for _ in range(2 * (time.perf_counter() - start < 0.7)):
             least = later(call, least)
-            time.sleep(0.15)  # BLAS's threads spin for a while after their work
+            time.sleep(0.12)  # BLAS's threads spin for a while after their work
             row["later"] = later(partial(job.ours, job.data), row["later"])
         gap = None if job.gap is None else float(job.gap(value, theirs))
         rivals.append((least / job.share, first / job.share, name, gap))

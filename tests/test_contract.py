@@ -1,6 +1,5 @@
 """The rules that every public estimator follows. A new estimator joins `tests/estimators.py`."""
 
-import contextlib
 import inspect
 import pickle
 import subprocess
@@ -18,22 +17,8 @@ from matplotlib import pyplot
 from numpy.testing import assert_allclose
 
 import sokolstat as ss
+from tests.compiling import compilations
 from tests.estimators import ESTIMATORS, OTHERS
-
-
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def computed(result):
@@ -62,6 +47,8 @@ def test_jit_agrees_with_a_direct_call_and_has_no_callbacks(estimator):
     data = estimator.data(0)
     lowered = jax.jit(estimator).lower(data, 0.5)
     assert "callback" not in lowered.as_text()
+    products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+    assert all("HIGHEST" in line for line in products)  # a GPU would otherwise round float32
     compiled = lowered.compile()
     ours, direct = computed(compiled(data, 0.5)), computed(estimator(data))
     for traced, expected in zip(ours, direct, strict=True):
@@ -237,6 +224,8 @@ def test_importing_changes_no_setting_and_loads_no_heavy_library():
 import sys, jax
 before = dict(jax.config.values)
 import sokolstat
+assert "equinox" not in sys.modules
+parts = [getattr(sokolstat, name) for name in dir(sokolstat)]
 assert all(jax.config.values[key] == value for key, value in before.items())
 assert not {"matplotlib", "pandas", "narwhals", "tqdm", "optax"} & set(sys.modules)
 """

@@ -14,6 +14,8 @@ from sokolstat.estimation.regression import read_curve
 from tests.compiling import compilations
 from tests.simulate import regular
 
+pytestmark = pytest.mark.xdist_group("lengths")
+
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 X, NOISE = RNG.uniform(0.2, 2, (400, 2)), RNG.standard_normal(400)
 Y, START = 2 * np.exp(0.3 * X[:, 0]) + X[:, 1] + 0.3 * NOISE, np.array([1.5, 0.4, 0.5])
@@ -73,7 +75,21 @@ def _sources(n):
     return found.unmixing, found.leak_se, found.contrast, found.centred, order.candidate
 
 
+def _sparse_curve(n):
+    fit = ss.l1_nls(curve, X[:n], Y[:n], START, penalty=0.01)
+    return fit.params, fit.df, fit.risk
+
+
+def _strata(n):
+    def logpdf(variance, mean, y):
+        return norm.logpdf(y, mean, jnp.sqrt(variance))
+
+    fit = ss.nuisance.cox_reid(logpdf, Y[:n], 1.0, 0.0, support="real", strata=np.arange(n) // 4)
+    return fit.psi, fit.se, fit.outcome.phis, fit.confint()
+
+
 CASES = [_nls, _mle, _network, _linear, _wide, _survival, _sources]
+CASES += [pytest.param(case, marks=pytest.mark.slow) for case in (_sparse_curve, _strata)]
 
 
 @pytest.mark.parametrize("analyse", CASES)

@@ -125,5 +125,5 @@ def test_bad_input_is_named(over, options, message):
 
 
 def test_results_that_cannot_fit_are_refused_at_once():
-    with pytest.raises(ValueError, match="7451 GiB"):
+    with pytest.raises(ValueError, match="7,451 GiB"):
         ss.replicate(lambda key: jax.random.normal(key, (10**6,)), 10**6, key=KEY)

@@ -209,3 +209,21 @@ def _nearest(shape):
         return optimize.minimize_scalar(partial(_divergence, shape), bounds=(0.5, 9)).x
 
     return Job("gamma and exponential", np.array(shape), ours, {"`quad`": theirs}, Job.ways[1:])
+
+
+@case("plot", 230, 230_000)
+def _plot(rows):
+    from matplotlib.figure import Figure
+
+    x, y = sample(peak, rows)
+    fit = ss.nls(peak, x, y, START)
+
+    def by_hand(y):
+        axes = (figure := Figure()).subplots()
+        axes.plot(x, y, ".", x, peak(TRUTH, x, np))
+        return figure.draw_without_rendering()
+
+    def ours(_):
+        return ss.plot(fit, figure=Figure()).draw_without_rendering()
+
+    return Job(f"a curve of {rows:,} rows", y, ours, {"matplotlib, no band": by_hand}, (), None)

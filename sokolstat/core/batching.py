@@ -12,16 +12,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
 from sokolstat.core.dependence import equations
-from sokolstat.core.devices import chunk, full_precision, partitioned, shards
+from sokolstat.core.devices import chunk, partitioned, precise, shards
 from sokolstat.core.loops import is_traced, mapped, progress
 
 _AXIS = "replicates"
 
 
 @jax.jit
+@precise
 def _one(function: Partial, item: Any) -> Any:
-    with full_precision():
-        return function(item)
+    return function(item)
 
 
 @functools.lru_cache(64)

@@ -1,13 +1,16 @@
 """Arrays that are spread over several devices, and what differs between kinds of device."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 from jax import Array
 from jax.core import Tracer
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+Function = TypeVar("Function", bound=Callable)
 
 _NO_MESH = AbstractMesh((), ())
 
@@ -24,6 +27,17 @@ def chunk() -> int:
 def full_precision() -> Any:
     """A context in which a GPU keeps all digits of float32 products, unless told otherwise."""
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+def precise(function: Function) -> Function:
+    """The function in `full_precision`, for work that no fit or staged function surrounds."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any) -> Any:
+        with full_precision():
+            return function(*args)
+
+    return cast(Function, wrapped)
 
 
 def _placements(tree: Any) -> list[tuple[Array, NamedSharding]]:

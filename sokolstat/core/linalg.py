@@ -1,5 +1,6 @@
 """Linear algebra, mostly on symmetric positive definite operators."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
+
+from sokolstat.core.devices import shards
 
 SMALL = 12  # up to this size, a call to LAPACK or BLAS costs more than the work
 
@@ -58,7 +61,7 @@ def _inverse_and_root(matrix: Array) -> tuple[Array, Array]:
 
     Halving skips the products with zeros and the mirror images, which are most of the work.
     """
-    if not 128 < len(matrix) <= 2048:  # outside, it saves less than it costs to compile
+    if not 256 < len(matrix) <= 2048:  # outside, it saves less than it costs to compile
         eye = jnp.eye(len(matrix), dtype=matrix.dtype)
         root = solve_triangular(jnp.linalg.cholesky(matrix), eye, lower=True)
         return root.T @ root, root
@@ -98,7 +101,11 @@ def product(a: Array, b: Array) -> Array:
 def sums_of(vectors: list[Array]) -> list[Array]:
     """The sum of each, in one pass that stores none of them."""
     zeros = [np.zeros((), vectors[0].dtype)] * len(vectors)
-    return lax.reduce(vectors, zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+    # A CPU's threads can share the work only if there are several sums of each.
+    parts = math.gcd(size, 80) if (size := len(vectors[0])) > 2**16 and shards(vectors) == 1 else 1
+    vectors = vectors if parts == 1 else [x.reshape(parts, -1) for x in vectors]
+    sums = lax.reduce(vectors, zeros, lambda a, b: list(map(lax.add, a, b)), (int(parts > 1),))
+    return sums if parts == 1 else list(jnp.stack(sums).sum(axis=1))
 
 
 @jax.custom_jvp

@@ -51,7 +51,7 @@ def _repeat_jvp(step: Callable, limit: int, primals: tuple, tangents: tuple) -> 
 
     # Reverse mode needs a static length, so only derivatives pay for the idle turns.
     def bounded(values: dict) -> Any:
-        (state, *args), most = rebuild(values), _most(primals[0])
+        (state, *args), most = rebuild(values), most_in_batch(primals[0])
 
         def advance(index: Array, state: Any) -> Any:
             # Under `vmap` a replicate may have finished, and its turn must then leave no trace.
@@ -75,12 +75,12 @@ def gate(active: Array, x: Any) -> Any:
 
 
 @jax.custom_batching.custom_vmap
-def _most(count: Array) -> Array:
+def most_in_batch(count: Array) -> Array:
     """The largest count in any batch. JAX cannot transpose a `cond` that is batched later."""
     return count
 
 
-_most.def_vmap(lambda size, batched, counts: (_most(counts.max()), False))
+most_in_batch.def_vmap(lambda size, batched, counts: (most_in_batch(counts.max()), False))
 
 
 def moving_parts(tree: Any, tangents: Any) -> tuple[dict, dict, Callable[[dict], Any]]:

@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 
 from sokolstat.core.precision import as_float, require
 
+MOST_NUMBERS = 2**31
+
 
 def count(value: Any, name: str, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
@@ -39,6 +41,15 @@ def levels_of(values: Any, name: str, dtype: DTypeLike) -> Any:
     values = values.reshape(-1)
     require(values, name, lambda x: np.isfinite(x) & (x >= 0), "finite and >= 0")
     return values
+
+
+def require_room(numbers: int, what: str, fix: str) -> None:
+    """Refuse an array that would exhaust the memory of most machines."""
+    if numbers > MOST_NUMBERS:
+        raise ValueError(
+            f"{what} would hold {numbers:.3g} numbers, or {numbers / 2**27:,.0f} GiB, and the limit "
+            f"is {MOST_NUMBERS // 2**27}. {fix}"
+        )
 
 
 def require_choice(value: Any, name: str, choices: Collection[str]) -> None:

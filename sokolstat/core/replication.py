@@ -13,13 +13,11 @@ from jax.tree_util import Partial
 
 from sokolstat.core.batching import run_all, run_traced
 from sokolstat.core.loops import is_traced
-from sokolstat.core.options import count, require_key
+from sokolstat.core.options import count, require_key, require_room
 from sokolstat.core.parameters import path_name
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.core.staging import Staged, stage
 from sokolstat.core.status import STATUS_TAG, Status, first_failure
-
-MOST_BYTES = 2**34  # of all results
 
 
 def _is_result(node: Any) -> bool:
@@ -154,12 +152,8 @@ def replicate(
     if staged is None or is_traced(staged):
         # Derivatives may be taken, so no program of an earlier call can stand in.
         return run_traced(Partial(lambda item: _Run()(function, key, item)), items, width)
-    size = len(items[0]) * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(staged.result))
-    if size > MOST_BYTES:
-        raise ValueError(
-            f"The results would take {size / 2**30:.0f} GiB, and the limit is "
-            f"{MOST_BYTES // 2**30}. Return less from each run."
-        )
+    size = len(items[0]) * sum(x.size for x in jax.tree.leaves(staged.result))
+    require_room(size, "The results", "Return less from each run.")
     return run_all(Partial(_run, staged, key), items, label="runs", width=width)
 
 

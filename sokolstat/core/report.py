@@ -5,7 +5,7 @@ import html
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import numpy as np
@@ -14,11 +14,23 @@ from jax import Array
 from sokolstat.core.loops import is_traced
 from sokolstat.core.status import Status, peek
 
+Module = TypeVar("Module", bound=eqx.Module)
+
 SHOWN_ROWS = 60
 
 
-def _cell(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+def _cell(name: str, row: dict) -> str:
+    """Four digits; or for an estimate and its limits, enough to show its standard error."""
+    if not isinstance(value := row[name], float):
+        return str(value)
+    se, digits = row.get("se"), 4
+    if (
+        name in ("estimate", "lower", "upper")
+        and isinstance(se, float)
+        and 0 < se < abs(value) < np.inf
+    ):
+        digits = int(np.clip(np.log10(abs(value) / se) + 2, 4, 10))
+    return f"{value:.{digits}g}"
 
 
 class Table(Sequence):
@@ -48,7 +60,7 @@ class Table(Sequence):
     def _cells(self) -> Iterator[list[str]]:
         yield list(self.columns)
         for row in self[:SHOWN_ROWS]:
-            yield [_cell(value) for value in row.values()]
+            yield [_cell(name, row) for name in row]
 
     def _rest(self) -> list[str]:
         hidden = len(self) - SHOWN_ROWS
@@ -108,6 +120,18 @@ class Summary:
         return _verbatim(head + self.table._repr_html_() + _tags("div", self.notes))
 
 
+def assembled(kind: type[Module], fields: dict[str, Any]) -> Module:
+    """A module from all its fields, without the checks that cost a tenth of a small fit."""
+    module = object.__new__(kind)
+    vars(module).update(fields)
+    return module
+
+
+def changed(module: Module, **fields: Any) -> Module:
+    """`dataclasses.replace`, as quickly."""
+    return assembled(type(module), vars(module) | fields)
+
+
 class Report(eqx.Module):
     """A result that can be shown as a table."""
 
@@ -148,6 +172,10 @@ class Fit(Report):
             raise ValueError("This cannot run under a JAX transformation.")
         if status := peek(self.status):
             raise ValueError(f"This needs a successful fit. {status.cause}")
+
+
+def counted(count: Any, noun: str) -> str:
+    return f"{count} {noun}{'s' * bool(count != 1)}"
 
 
 def labels(names: Iterable[Any]) -> np.ndarray:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from sokolstat.core.linalg import inverse_root, product, root_of
 from sokolstat.core.loops import total
 from sokolstat.core.padding import trimmed
 from sokolstat.core.precision import working_dtype
+from sokolstat.core.report import changed
 from sokolstat.core.status import Status, first_failure, guarded, peek, settle
 from sokolstat.core.table import column_names
 from sokolstat.counting.curves import Curves, Steps
@@ -114,17 +114,19 @@ def _estimate(plan: "_Plan", data: Any, roles: dict, dtype: Any, throw: bool) ->
     rows = rows.padded()
     found = guarded(plan, (rows, rows.risk_sets(), rows.histories()))
     if len(rows.x) > n:
-        found = eqx.tree_at(_slots, found, trimmed(_slots(found), n))
+        steps = found.steps
+        *columns, at_risk, singular = trimmed(
+            (steps.times, steps.values, steps.se, found.at_risk, found.singular), n
+        )
+        found = changed(
+            found, steps=Steps(*columns, end=steps.end), at_risk=at_risk, singular=singular
+        )
     if throw and peek(found.status) == Status.COLLINEAR:
         raise ValueError(
             f"Among those at risk, some of {plan.names} are collinear at every event time. Remove "
             "a column that is constant or a combination of others."
         )
     return settle(found, throw=throw)
-
-
-def _slots(found: Curves) -> tuple:
-    return found.steps.times, found.steps.values, found.steps.se, found.at_risk, found.singular
 
 
 class Design(NamedTuple):

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import probability
 from sokolstat.core.precision import as_float, require
-from sokolstat.core.report import Fit, Summary, Table, labels
+from sokolstat.core.report import Fit, Summary, Table, counted, labels
 from sokolstat.estimation.tables import Interval
 
 
@@ -105,7 +105,7 @@ class Curves(Fit):
         notes = [f"{self.note} Limits are pointwise at 95%."]
         if len(skipped := times[np.asarray(self.singular)[first]]):
             notes.append(
-                f"At {len(skipped)} event times from {skipped[0]:.4g} to {skipped[-1]:.4g}, those "
+                f"At {counted(len(skipped), 'event time')} from {skipped[0]:.4g} to {skipped[-1]:.4g}, those "
                 "at risk do not determine the step, so it is left out."
             )
-        return Summary(self.title, [f"{len(times)} event times."], table, notes)
+        return Summary(self.title, [f"{counted(len(times), 'event time')}."], table, notes)

@@ -15,7 +15,7 @@ from sokolstat.core import frames
 from sokolstat.core.graphs import distinct_names, position
 from sokolstat.core.loops import is_traced, roomy
 from sokolstat.core.precision import as_float, require, working_dtype
-from sokolstat.core.report import Fit, Summary, Table, labels
+from sokolstat.core.report import Fit, Summary, Table, changed, labels
 from sokolstat.core.status import Status, first_failure
 from sokolstat.counting.intervals import refuse_rows, undated
 
@@ -72,12 +72,6 @@ class Events(Fit):
             good = ~outside & (times == times) & (marks >= 0) & (marks < len(self.names))
             self.status = first_failure((good.all() & (self.start < self.end), Status.BAD_INPUT))
 
-    @classmethod
-    def unchecked(cls, **fields: Any) -> "Events":
-        events = object.__new__(cls)
-        vars(events).update(fields)
-        return events
-
     @property
     def counts(self) -> Array:
         """The number of events of each type, along a last axis."""
@@ -88,9 +82,7 @@ class Events(Fit):
         """Some paths of a batch."""
         if self.times.ndim != 2 or self.status.ndim:
             raise ValueError("Only events simulated with paths= can be indexed.")
-        return Events.unchecked(
-            **vars(self) | {"times": self.times[index], "marks": self.marks[index]}
-        )
+        return changed(self, times=self.times[index], marks=self.marks[index])
 
     __iter__ = None
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sokolstat.core.loops import mapped
+from sokolstat.core.loops import most_in_batch
 
 BATCH = 256  # panels judged at a time
 
@@ -45,9 +45,10 @@ def integrate(
     NaN if they take more than `capacity` panels. The panels are not differentiated.
     """
     count, dtype, eps = len(since), since.dtype, jnp.finfo(since.dtype).eps
-    nodes = _NODES.clip(4 * eps, 1 - 4 * eps).astype(
-        dtype
-    )  # an intensity may be infinite at an end
+    size = BATCH * min(max(count // BATCH, 1), 8)  # panels evaluated at a time, if any is in use
+    capacity += -capacity % size
+    # An intensity may be infinite at an end.
+    nodes = _NODES.clip(4 * eps, 1 - 4 * eps).astype(dtype)
 
     def rule(panel: _Panels) -> tuple[Array, Array]:
         span = until[panel.owner] - since[panel.owner]
@@ -82,5 +83,14 @@ def integrate(
     panels, _, used = lax.while_loop(lambda s: (s[1] < s[2]) & (s[2] <= capacity), refine, start)
     # An unused panel stands in the middle of its interval, where the function is finite.
     panels = panels._replace(left=jnp.where(panels.width > 0, panels.left, 0.5))
-    values = mapped(jax.checkpoint(lambda panel: rule(panel)[0]), panels, 8 * BATCH)
-    return jax.ops.segment_sum(values, panels.owner, count) + jnp.where(used > capacity, jnp.nan, 0)
+    batches, most = _Panels(*(x.reshape(-1, size) for x in panels)), most_in_batch(used)
+    values_of = jax.vmap(lambda panel: rule(panel)[0])
+    zeros = jnp.zeros_like(jax.eval_shape(values_of, _Panels(*(x[0] for x in batches))))
+
+    @jax.checkpoint
+    def evaluate(item: tuple[Array, _Panels]) -> Array:
+        return lax.cond(item[0] < most, values_of, lambda _: zeros, item[1])
+
+    values = lax.map(evaluate, (jnp.arange(0, capacity, size), batches)).reshape(-1, zeros.shape[1])
+    sums = jax.ops.segment_sum(values, batches.owner.ravel(), count)
+    return sums + jnp.where(used > capacity, jnp.nan, 0)

@@ -16,6 +16,7 @@ from sokolstat.core.graphs import distinct_names
 from sokolstat.core.loops import is_traced, roomy, without_derivative
 from sokolstat.core.options import count, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
+from sokolstat.core.report import assembled
 from sokolstat.core.staging import Staged, require_in_range, stage
 from sokolstat.core.status import FitError, Status, blank, peek
 from sokolstat.counting import history, thinning
@@ -195,7 +196,7 @@ class CountingProcess(eqx.Module):
                     break
             else:
                 needed = int(np.max(thinning.count_events(*inputs, most)[0]))
-            capacity = roomy(needed, 1) if needed <= most else 16
+            capacity = roomy(needed, 1 if needed < 4096 else 4) if needed <= most else 16
         capacity = count(TRACED_CAPACITY if capacity is None else capacity, "capacity", 1)
         times, marks, status = thinning.draw_events(*inputs, capacity)
         if not is_traced(times):
@@ -204,7 +205,7 @@ class CountingProcess(eqx.Module):
             times, marks = times[:, used], marks[:, used]
         times, marks = (x[0] if paths is None else x for x in (times, marks))
         fields = dict(zip(("start", "end"), inputs[1], strict=True), names=self.names)
-        events = Events.unchecked(times=times, marks=marks, status=status, **fields)
+        events = assembled(Events, fields | {"times": times, "marks": marks, "status": status})
         if throw and (failure := peek(status)):
             raise FitError(failure, events)
         return events if peek(status) == Status.OK else blank(events)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sokolstat.core.draws import stream, uniforms
 from sokolstat.core.loops import choose
 from sokolstat.core.status import Status, first_failure
 
@@ -17,24 +18,24 @@ MOST_TRIES = 10**7  # for one event
 class Walker(NamedTuple):
     t: Array
     state: Any
-    key: Array
+    draws: Array  # the state of its random numbers
     mark: Array  # of the event at t; -1 if there is none
     status: Array
 
 
 def _begin(rates: Any, window: tuple[Array, Array], key: Array) -> Walker:
     status = first_failure((~jnp.isinf(rates.bound(window[0], rates.initial)[0]), Status.BAD_BOUND))
-    return Walker(window[0], rates.initial, key, jnp.array(0, np.int32), status)
+    draws = stream(key, window[0].dtype)
+    return Walker(window[0], rates.initial, draws, jnp.array(0, np.int32), status)
 
 
 def _next_event(rates: Any, end: Array, walker: Walker) -> Walker:
     """The walker at its next event, or at the end."""
 
     def attempt(carry: tuple[Walker, Array]) -> tuple[Walker, Array]:
-        (t, state, key, _, _), tries = carry
-        key, drawn = jax.random.split(key)
+        (t, state, draws, _, _), tries = carry
         bound, horizon = rates.bound(t, state)
-        first, second = jax.random.uniform(drawn, (2,), t.dtype)
+        draws, (first, second) = uniforms(draws, 2, t.dtype)
         wait = jnp.where(bound > 0, -jnp.log1p(-first) / bound, jnp.inf)
         later = jnp.minimum(t + jnp.minimum(wait, horizon), end)
         candidate = (wait < horizon) & (t + wait <= end)
@@ -49,7 +50,7 @@ def _next_event(rates: Any, end: Array, walker: Walker) -> Walker:
             (running[-1] <= bound * (1 + 1e3 * jnp.finfo(t.dtype).eps), Status.BAD_BOUND),
             ((horizon > 0) & (tries < MOST_TRIES), Status.BAD_BOUND),
         )
-        return Walker(later, state, key, jnp.where(accepted, mark, -1), status), tries + 1
+        return Walker(later, state, draws, jnp.where(accepted, mark, -1), status), tries + 1
 
     def searching(carry: tuple[Walker, Array]) -> Array:
         return (carry[0].mark < 0) & (carry[0].t < end) & (carry[0].status == 0)

@@ -13,7 +13,7 @@ from sokolstat.core.batching import run_keyed
 from sokolstat.core.loops import roomy
 from sokolstat.core.options import count, positive, require_choice, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
-from sokolstat.core.report import Report, Summary, Table, labels
+from sokolstat.core.report import Report, Summary, Table, counted, labels
 from sokolstat.core.resampling import unit_counts
 from sokolstat.core.status import FitError, Status, first_failure
 from sokolstat.counting import reweighting
@@ -101,7 +101,7 @@ class TreatmentEffect(Report):
             notes.append("The mean weight should stay near one. Far from it, doubt the models.")
         if len(thin := weights.times[both & (weights.effective_sizes.min(axis=1) < FEWEST)]):
             notes.append(
-                f"At {len(thin)} event times, the last at {thin[-1]:.4g}, an arm has effectively "
+                f"At {counted(len(thin), 'event time')}, the last at {thin[-1]:.4g}, an arm has effectively "
                 f"fewer than {FEWEST} at risk. Steps there are unreliable, and so are their errors."
             )
         if weights.positivity < 1 / EXTREME:
@@ -111,7 +111,7 @@ class TreatmentEffect(Report):
             )
         if skipped := int(np.asarray(self.effect.singular)[: len(both)][both].sum()):
             notes.append(
-                f"At {skipped} event times one arm is empty, and takes the other's hazard."
+                f"At {counted(skipped, 'event time')} one arm is empty, and takes the other's hazard."
             )
         return Summary(
             "Effect of treatment, reweighted to a randomised trial", self.facts, table, notes

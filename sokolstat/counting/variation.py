@@ -6,6 +6,7 @@ Time runs along the last axis. Everything here is differentiable, and follows `j
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -46,6 +47,11 @@ def stochastic_exponential(
     variation = _read(continuous_variation, "continuous_variation", dtype)
     if not path.ndim or any(x.ndim and x.shape[-1] != path.shape[-1] for x in (jumps, variation)):
         raise ValueError("path, jumps and continuous_variation must have the times as a last axis.")
+    return _exponential(path, jumps, variation)
+
+
+@jax.jit
+def _exponential(path: Array, jumps: Array, variation: Array) -> Array:
     path, jumps = jnp.broadcast_arrays(path, jumps)
     jumps = jumps.at[..., 0].set(0)
     # In logarithms, since the product and the exponential may each overflow.
@@ -63,6 +69,7 @@ def _stride(path: Any, level: int | None) -> int:
     return 1 if level is None else steps // 2**level
 
 
+@jax.jit
 def _from_zero(increments: Array) -> Array:
     return jnp.cumsum(jnp.concatenate([jnp.zeros_like(increments[..., :1]), increments], -1), -1)
 
@@ -79,7 +86,8 @@ def quadratic_variation(
     [ 0.  9. 10.]
     """
     path = _read(path, "path", dtype)
-    return _from_zero(jnp.diff(path[..., :: _stride(path, level)]) ** 2)
+    path = path[..., :: _stride(path, level)]
+    return _from_zero((path[..., 1:] - path[..., :-1]) ** 2)
 
 
 def dyadic_compensator(

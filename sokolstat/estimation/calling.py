@@ -10,6 +10,7 @@ from sokolstat.core.devices import is_addressable, is_remote
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, positive, require_choice, require_key
 from sokolstat.core.parameters import Layout
+from sokolstat.core.report import assembled
 from sokolstat.core.status import FitError, Status, blank, guarded, peek
 from sokolstat.estimation import data, diagnosis
 from sokolstat.estimation.covariance import default_recipe
@@ -114,12 +115,9 @@ def run(
     outcome = planned(Plan(layout, record), task.padded())
     task = task._replace(starters=()) if task.starters else task
 
-    def assembled(outcome: Outcome) -> Result:
-        # As when a pytree is unflattened: a module's own checks cost a tenth of a small fit.
-        fit, recipe = object.__new__(result), default_recipe(task.problem)
-        vars(fit).update(task=task, outcome=outcome, recipe=recipe)
-        vars(fit).update(kept=kept, layout=layout, index=index)
-        return fit
+    def fit_of(outcome: Outcome) -> Result:
+        fields = {"task": task, "outcome": outcome, "recipe": default_recipe(task.problem)}
+        return assembled(result, fields | {"kept": kept, "layout": layout, "index": index})
 
     if status := peek(outcome.status):
         refused = status in (Status.BAD_INPUT, Status.TOO_FEW_ROWS, Status.NOT_LINEAR)
@@ -130,6 +128,6 @@ def run(
                 detail = diagnosis.explain(jax.device_get(task), outcome, layout, rows)
             if refused:
                 raise ValueError(status.cause)
-            raise FitError(status, assembled(outcome), detail)
+            raise FitError(status, fit_of(outcome), detail)
         outcome = blank(outcome)
-    return assembled(outcome)
+    return fit_of(outcome)

@@ -10,6 +10,7 @@ from jax import Array
 from sokolstat.core.devices import shards
 from sokolstat.core.linalg import hessian_columns, masked_inverse, positive_part, product
 from sokolstat.core.loops import repeat
+from sokolstat.core.options import require_room
 from sokolstat.core.padding import extended
 from sokolstat.core.staging import Staged
 from sokolstat.estimation.least_squares import LeastSquares
@@ -132,9 +133,15 @@ def _huber_moments(problem: LeastSquares, theta: Array, parameters: Array) -> tu
     return correction**2 * (counts * pull**2).sum() / flatness, flatness
 
 
+def _scores(problem: Problem, theta: Array, frame: Frame) -> Array:
+    size = problem.rows * len(theta) // shards(problem)
+    require_room(size, "The rows' scores", '"HC0" without clusters needs only their sums.')
+    return problem.scores(theta) @ frame.left
+
+
 def left_out(problem: Problem, theta: Array, frame: Frame, recipe: Recipe) -> tuple[Array, Array]:
     """The scores in the frame as if each row had been left out, and the leverages."""
-    scores = problem.scores(theta) @ frame.left
+    scores = _scores(problem, theta, frame)
     if isinstance(problem, Rowwise):
         return problem.leave_out(theta, frame, scores, recipe.information)
     return problem.leave_out(theta, frame, scores)
@@ -142,7 +149,10 @@ def left_out(problem: Problem, theta: Array, frame: Frame, recipe: Recipe) -> tu
 
 def _meat(problem: Problem, theta: Array, frame: Frame, recipe: Recipe) -> tuple:
     """The covariance of the summed scores, and the smallest number of clusters."""
-    scores, kind = problem.scores(theta) @ frame.left, recipe.form.kind
+    kind = recipe.form.kind
+    if isinstance(problem, Rowwise) and kind in ("HC0", "HC1", "OPG") and not recipe.clusters:
+        return problem.summed(lambda scores: (x := scores @ frame.left).T @ x, theta), None
+    scores = _scores(problem, theta, frame)
     if kind in ("HC2", "HC3"):
         jackknifed, leverage = left_out(problem, theta, frame, recipe)
         cross = (scores if kind == "HC2" else jackknifed).T @ jackknifed

@@ -1,6 +1,5 @@
 """What `nls`, `mle`, `m_estimate` and `z_estimate` return."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, probability, require_choice, require_key
 from sokolstat.core.padding import trimmed
 from sokolstat.core.parameters import Layout
-from sokolstat.core.report import Fit, Summary, Table
+from sokolstat.core.report import Fit, Summary, Table, changed
 from sokolstat.core.staging import stage
 from sokolstat.core.status import Status
 from sokolstat.estimation import bootstrap, questions, recipes, summary
@@ -169,8 +168,8 @@ class Estimate(Fit):
         return answer if padded.task.problem.rows == rows else trimmed(answer, rows)
 
     def _fitted(self) -> Fitted:
-        self._require_one(traced=True)
-        self._require_data()
+        Fit._require_one(self, traced=True)  # binding a module's method is slow
+        Estimate._require_data(self)
         return Fitted(self.task, self.outcome, self.recipe)
 
     def _require_data(self) -> None:
@@ -188,7 +187,7 @@ class Estimate(Fit):
             )
 
         task = self.task._replace(problem=emptied(self.task.problem))
-        return dataclasses.replace(self, task=task, recipe=emptied(self.recipe), index=None)
+        return changed(self, task=task, recipe=emptied(self.recipe), index=None)
 
     def _level(self, level: Any) -> Any:
         return probability(level, self.cov.dtype)
@@ -224,7 +223,7 @@ class Estimate(Fit):
         settings = self.layout, self.recipe.form.bread == recipe.form.bread == "hessian"
         fitted = fitted._replace(recipe=recipe).padded()
         outcome = ask(questions.recovariance, fitted, settings=settings, why=_SINGULAR)
-        return dataclasses.replace(self, outcome=outcome, recipe=recipe)
+        return changed(self, outcome=outcome, recipe=recipe)
 
     def confint(
         self,

@@ -8,7 +8,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from sokolstat.core import frames
-from sokolstat.core.options import positive, require_choice
+from sokolstat.core.devices import shards
+from sokolstat.core.options import positive, require_choice, require_room
 from sokolstat.core.parameters import Layout, flatten
 from sokolstat.core.precision import require, working_dtype
 from sokolstat.core.staging import call
@@ -120,6 +121,8 @@ def read_curve(
             f"The model returns shape {staged.result.shape}, but y has shape {y.shape}. "
             "Do x and y have the same rows?"
         )
+    fix = "Write the model for one row, since mle and m_estimate take a block of rows at a time."
+    require_room(y.size * layout.size // shards(y), "The Jacobian", fix)
     weights = read_weights(reader, weights, sigma, y.shape, response.names)
     return LeastSquares(staged, x, y, weights, _SQUARES[sigma is not None]), reader
 

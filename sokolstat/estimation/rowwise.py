@@ -1,5 +1,6 @@
 """A log density, a loss or estimating equations, written for one row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -105,6 +106,12 @@ class Rowwise(NamedTuple):
 
         return over_blocks(sums, self._table, len(theta))
 
+    def summed(self, sums: Callable[[Array], Array], theta: Array) -> Array:
+        """The total of `sums(scores)`, with a block of the scores in memory at a time."""
+        return over_blocks(
+            lambda table: sums(self._on(table).scores(theta)), self._table, len(theta)
+        )
+
     def minimise(
         self, start: Array, box: Box | None, limits: Limits, *, careful: bool, record: int = 0
     ) -> Minimum:
@@ -131,7 +138,7 @@ class Rowwise(NamedTuple):
         return found._replace(status=first_failure(started, (solved, Status.NO_ROOT), found.status))
 
     def _spread(self, theta: Array) -> Array:
-        spread = jnp.linalg.norm(self.scores(theta), axis=0)
+        spread = jnp.sqrt(self.summed(lambda scores: (scores**2).sum(axis=0), theta))
         return spread + (spread == 0)
 
     def frame(self, minimum: Minimum) -> Frame:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from sokolstat.core.parameters import ravel
-from sokolstat.core.report import Summary, Table, labels
+from sokolstat.core.report import Summary, Table, counted, labels
 from sokolstat.estimation.diagnosis import listed
 
 TITLES = {
@@ -80,5 +80,7 @@ def _notes(fit: Any, se: np.ndarray) -> list[str]:
         notes.append("The ridge term shrinks the estimates; the errors leave out that bias.")
     if fit.kept is not None:
         dropped = np.flatnonzero(~np.asarray(fit.kept))
-        notes.append(f"Dropped {len(dropped)} rows with missing values: {listed(dropped)}.")
+        notes.append(
+            f"Dropped {counted(len(dropped), 'row')} with missing values: {listed(dropped)}."
+        )
     return notes

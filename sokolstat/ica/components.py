@@ -1,6 +1,6 @@
 """Independent component analysis, with standard errors and a verdict for each source."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, positive, require_key
 from sokolstat.core.padding import trimmed
 from sokolstat.core.precision import working_dtype
-from sokolstat.core.report import Fit, Summary, Table, labels
+from sokolstat.core.report import Fit, Summary, Table, changed, labels
 from sokolstat.core.status import Status, first_failure, settle
 from sokolstat.core.table import Names, column_names, like_training
 from sokolstat.ica import evidence, rotation, whitening
@@ -136,7 +136,7 @@ def fit(
     plan, inputs = Unmix(k, rough, names), (x, key, positive(tolerance, "tolerance", dtype))
     found = whitening.run(plan, inputs, names, reducible=True)
     if len(found.centred) > len(x):
-        found = replace(found, centred=trimmed(found.centred, len(x)))
+        found = changed(found, centred=trimmed(found.centred, len(x)))
     return settle(found, throw=throw)
 
 

@@ -15,6 +15,7 @@ from sokolstat.core import frames
 from sokolstat.core.distributions import cutoff
 from sokolstat.core.loops import choose, is_traced, when
 from sokolstat.core.options import probability
+from sokolstat.core.padding import extended, trimmed
 from sokolstat.core.parameters import Layout, flatten, ravel
 from sokolstat.core.precision import as_float, working_dtype
 from sokolstat.core.report import Fit, Summary, Table, labels
@@ -71,8 +72,15 @@ class Adjusted(Fit):
     def _ask(self, question: Callable, argument: Array) -> Array:
         self._require_one(traced=True)
 
+        strata, outcome = self.strata._replace(used=self.used), self.outcome
+        if not is_traced(outcome):
+            strata = strata.padded()
+            outcome = outcome._replace(
+                phis=extended(outcome.phis, len(strata.used)), used=strata.used
+            )
+
         def attempt(law: Law) -> _Answer:
-            return question(self.strata._replace(law=law, used=self.used), self.outcome, argument)
+            return question(strata._replace(law=law), outcome, argument)
 
         return settle(refining(attempt, self.strata.law)[0], throw=True).values
 
@@ -128,7 +136,8 @@ def cox_reid(
 
     Args:
         y: one observation in each row, or with no `strata`, a matrix with a stratum in each row.
-        psi0, phi0: where to start. phi may be any pytree.
+        psi0: where to start.
+        phi0: the same, for every stratum. It may be any pytree.
         strata: a label for each row. Their sizes may differ. By default there is one.
         nodes: for each stratum's expectation: 161 of quadrature, 1,000 draws, or enough counts.
 
@@ -160,7 +169,11 @@ def cox_reid(
     law = Space(support, sampler, key, nodes).law(logpdf, (interest, layout), theta, x, defaults)
     require_observations(law, y)
     problem = Strata(law, y, x, codes, used)  # pyright: ignore[reportArgumentType]
-    outcome, law = refining(lambda law: guarded(_fit, (problem._replace(law=law), theta)), law)
+    padded = problem.padded()
+    outcome, law = refining(lambda law: guarded(_fit, (padded._replace(law=law), theta)), law)
+    if padded is not problem:
+        phis, used = trimmed((outcome.phis, outcome.used), len(used))
+        outcome = outcome._replace(phis=phis, used=used)
     fit = Adjusted(outcome=outcome, strata=problem._replace(law=law), layout=layout)  # pyright: ignore[reportCallIssue]
     if throw and (status := peek(fit.status)) and status in _CAUSES:
         raise FitError(status, fit, _CAUSES[status])

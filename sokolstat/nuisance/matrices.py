@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sokolstat.core.devices import precise
+from sokolstat.core.loops import is_traced
 from sokolstat.core.precision import require
 from sokolstat.risk.calling import read_signal
 from sokolstat.solvers.implicit import shortcut
 
 
-def _read(matrix: Any, *, definite: bool) -> Array:
+def _read(matrix: Any) -> Any:
     matrix = read_signal(matrix, "matrix")
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"matrix must be square, got shape {matrix.shape}.")
@@ -24,9 +26,14 @@ def _read(matrix: Any, *, definite: bool) -> Array:
         lambda a: np.abs(a - a.T) <= slack * np.abs(a).max(),
         "finite and symmetric",
     )
-    if definite:
+    return (matrix + matrix.T) / 2
+
+
+def _of_definite(function: Callable, matrix: Any, *args: Any) -> Array:
+    result = function(matrix := _read(matrix), *args)
+    if not is_traced(result) and not np.isfinite(result).all():
         require(matrix, "matrix", lambda a: np.linalg.eigvalsh(a)[0] > 0, "positive definite")
-    return jnp.asarray((matrix + matrix.T) / 2)
+    return result
 
 
 def spectral(function: Callable, matrix: Array) -> Array:
@@ -56,6 +63,7 @@ def _series(matrix: Array) -> Array:
 
 
 @jax.jit
+@precise
 def exp(matrix: Array) -> Array:
     return shortcut(_series, spectral(jnp.exp, matrix), matrix)
 
@@ -80,9 +88,19 @@ def _log_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return result, lax.custom_linear_solve(forward, tangents[0], solve, symmetric=True)
 
 
+_log = jax.jit(precise(log))
+
+
+@jax.jit
+@precise
+def _power(matrix: Array, power: Array) -> Array:
+    known = spectral(lambda values: jnp.exp(lax.stop_gradient(power) * jnp.log(values)), matrix)
+    return shortcut(lambda matrix, power: exp(power * log(matrix)), known, matrix, power)
+
+
 def matrix_exp(matrix: Any) -> Array:
     """The exponential of a symmetric matrix, in its own precision."""
-    return exp(_read(matrix, definite=False))
+    return exp(_read(matrix))
 
 
 def matrix_log(matrix: Any) -> Array:
@@ -93,11 +111,11 @@ def matrix_log(matrix: Any) -> Array:
     [[0.5 0. ]
      [0.  0.5]]
     """
-    return log(_read(matrix, definite=True))
+    return _of_definite(_log, matrix)
 
 
 def matrix_power(matrix: Any, power: Any) -> Array:
     """Any real power of a symmetric positive definite matrix. It is differentiable in both."""
     if np.ndim(power):
         raise ValueError(f"power must be one number, got shape {np.shape(power)}.")
-    return exp(power * matrix_log(matrix))
+    return _of_definite(_power, matrix, power)

@@ -226,9 +226,10 @@ def eliminate(treated: Callable, control: Callable, *, psi: Any, nuisance: Any) 
     cannot be traced, and needs float64.
 
     Args:
-        treated, control: each member's distribution function `cdf(psi, lam, y)`.
-        psi, nuisance: ranges `(low, high)` in which both functions are valid. That of lambda should
-            cover the pairs to be fitted.
+        treated: that member's distribution function `cdf(psi, lam, y)`.
+        control: the same for the other.
+        psi: a range `(low, high)` in which both functions are valid.
+        nuisance: the same for lambda. It should cover the pairs to be fitted.
     """
     dtype = working_dtype(None)
     number = jax.ShapeDtypeStruct((), dtype)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sokolstat.core import quadrature
+from sokolstat.core.devices import is_remote
 from sokolstat.core.linalg import inverse_root, jacobian
+from sokolstat.core.padding import extended, padded_rows
 from sokolstat.nuisance.law import Law
 from sokolstat.nuisance.orthogonal import slope_of
 from sokolstat.solvers.implicit import stationary
@@ -32,6 +34,16 @@ class Strata(NamedTuple):
     x: Any
     codes: Array  # each row's stratum
     used: Array  # for each stratum
+
+    def padded(self) -> "Strata":
+        """With further strata that are set aside, the first of which holds all further rows."""
+        rows, count = len(self.y), len(self.used)
+        if is_remote(self) or self.law.sampler is not None:  # whose draws follow the shapes
+            return self
+        sizes = [padded_rows(self.y, n + 1, 1000) or n + 1 for n in (rows, count)]
+        y, x = jax.tree.map(lambda leaf: extended(leaf, sizes[0]), (self.y, self.x))
+        codes, used = extended(self.codes, sizes[0], count), extended(self.used, sizes[1], False)
+        return self._replace(y=y, x=x, codes=codes, used=used)
 
     def total(self, rows: Array) -> Array:
         return jax.ops.segment_sum(rows, self.codes, len(self.used))

@@ -10,7 +10,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from sokolstat.core import frames
-from sokolstat.core.options import count, levels_of, positive, require_choice, require_key
+from sokolstat.core.options import (
+    count,
+    levels_of,
+    positive,
+    require_choice,
+    require_key,
+    require_room,
+)
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.status import Status, growing, guarded, settle
 from sokolstat.ou.pipeline import Collinear, NetworkPlan, PathPlan
@@ -173,6 +180,7 @@ def _inputs(
     require(weights, "weights", lambda w: w >= 0, "zero, positive or infinite")
     if penalties is not None:
         penalties = levels_of(penalties, "penalties", dtype)
+        require_room(3 * len(penalties) * p**2, "The path", "Give fewer penalties.")
     tolerance = positive(
         default_tolerance(p) if tolerance is None else tolerance, "tolerance", dtype
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from sokolstat.core.devices import is_remote
 from sokolstat.core.padding import MOST_NUMBERS
+from sokolstat.core.report import counted
 from sokolstat.ou import reduction, series
 from sokolstat.ou.reduction import Reduced
 from sokolstat.ou.series import About, Rows
@@ -55,9 +56,7 @@ class Reading(NamedTuple):
         step, unit = series.read_step(self.dt, self.time_unit, self.dtype)
         source: Any = data if callable(data) else lambda: data
         reduced, chunks, steps = self._reduced(source, self.names, step, need)
-        note = (
-            f"Left out {chunks.incomplete} rows with missing cells, and the steps to and from them."
-        )
+        note = f"Left out {counted(chunks.incomplete, 'row')} with missing cells, and the steps to and from them."
         return reduced, About(
             chunks.names, (), unit, steps, 1, 1, (note,) * bool(chunks.incomplete)
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sokolstat.core.loops import mapped
+from sokolstat.core.loops import is_traced, mapped
 from sokolstat.core.options import levels_of
 from sokolstat.core.staging import Staged, stage
 from sokolstat.core.status import Status, first_failure
@@ -19,6 +20,7 @@ from sokolstat.risk.noise import Noise, one_scale
 from sokolstat.risk.probing import probes_for, traces
 from sokolstat.risk.results import RiskPath
 
+MOST_WORK = 1e11
 BANDWIDTH = 0.3
 REACH = 6 * BANDWIDTH  # noise scales from a level, beyond which a knot adds nothing
 
@@ -46,6 +48,17 @@ def boundary_term(
     >>> print(ss.risk.boundary_term([1.0, 9.0], 1.0, 1.0, 1.0, extrapolate=False).round(4))
     1.3298
     """
+    arrays = (
+        x if isinstance(x, Array) or is_traced(x) else np.asarray(x)
+        for x in (knots, weights, levels, sigma)
+    )
+    return _boundary_term(*arrays, bandwidth, extrapolate)
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _boundary_term(
+    knots: Any, weights: Any, levels: Any, sigma: Any, bandwidth: float | None, extrapolate: bool
+) -> Array:
     knots, weights, levels, sigma = map(jnp.asarray, (knots, weights, levels, sigma))
     sigma = jnp.where(sigma > 0, sigma, jnp.inf)
 
@@ -133,7 +146,13 @@ def knot_path(
     estimator = read_estimator(family, y, sigma)
     if levels is None or not estimator.differentiable:
         raise ValueError("knot_path needs levels, and a family that JAX can differentiate.")
-    task = estimator, y, sigma, levels, stage(knots, _flat_knots, y), key
+    find = stage(knots, _flat_knots, y)
+    if (work := find.result.size * y.size) > MOST_WORK:
+        raise ValueError(
+            f"Each knot takes fits of all of y, and knots times entries is {work:.2g}, above "
+            f"{MOST_WORK:.0e}. Use ss.sure, or ss.risk.boundary_term with known weights."
+        )
+    task = estimator, y, sigma, levels, find, key
     return run(_Knots(probes_for(y.size, None, key), bandwidth), task, throw)
 
 

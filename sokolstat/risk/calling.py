@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sokolstat.core import frames
-from sokolstat.core.devices import full_precision
+from sokolstat.core.devices import precise
 from sokolstat.core.loops import is_traced
 from sokolstat.core.precision import as_float, require
 from sokolstat.core.status import Status, guarded, peek, settle
@@ -47,9 +47,9 @@ def read_noisy(y: Any, name: str, sigma: Any, noise_cov: Any) -> tuple[Any, Nois
 
 
 @partial(jax.jit, static_argnums=0)
+@precise
 def _compiled(plan: Callable, task: Any) -> Any:
-    with full_precision():
-        return plan(task)
+    return plan(task)
 
 
 def run(plan: Callable[[Any], Result], task: Any, throw: bool, name: str = "y") -> Result:

@@ -1,7 +1,7 @@
 """A user's estimator as a map of flat vectors, whether or not JAX can trace it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -9,8 +9,10 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from sokolstat.core.dependence import equations
+from sokolstat.core.devices import chunk, on_cpu
 from sokolstat.core.loops import is_traced, mapped, progress_bar
 from sokolstat.core.precision import as_float
 from sokolstat.core.staging import Program, Staged, stage
@@ -113,28 +115,21 @@ def read_estimator(function: Any, y: Any, params: Any = None) -> Estimator:
     return Estimator(staged, params, *_survey(staged.origin.program))
 
 
-def _equations(jaxpr: Any) -> Iterator:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
 @functools.lru_cache(256)
 def _survey(program: Program) -> tuple[Mode, int]:
-    equations, inputs = list(_equations(program.jaxpr)), [x.aval for x in program.jaxpr.invars]
-    names = {equation.primitive.name for equation in equations}
+    steps, inputs = list(equations(program.jaxpr)), [x.aval for x in program.jaxpr.invars]
+    names = {step.primitive.name for step in steps}
     run = jaxpr_as_fun(ClosedJaxpr(program.jaxpr, []))
 
     def forward(*args: Any) -> Any:
         return jax.jvp(lambda y: run(*args[:-1], y), args[-1:], args[-1:])
 
     try:
-        derived = {e.primitive.name for e in _equations(jax.make_jaxpr(forward)(*inputs).jaxpr)}
+        derived = {e.primitive.name for e in equations(jax.make_jaxpr(forward)(*inputs).jaxpr)}
     except Exception:  # a callback, or a primitive without a rule
         return "none", 1
-    sizes = [getattr(x.aval, "size", 1) for equation in equations for x in equation.outvars]
+    sizes = [getattr(x.aval, "size", 1) for step in steps for x in step.outvars]
     # A batch of loops runs as long as the slowest and takes every branch; only a GPU gains by it.
-    alone = "while" in names and jax.default_backend() == "cpu"
-    room = 1 if alone else max(ROOM // max([1, *sizes]), 1)
+    alone = "while" in names and on_cpu()
+    room = 1 if alone else max(max(ROOM, chunk()) // max([1, *sizes]), 1)
     return "reverse" if "custom_lin" in derived else "forward", room

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sokolstat.core.draws import normal
 from sokolstat.core.options import count
 from sokolstat.risk.estimator import Estimator
 from sokolstat.risk.noise import Noise
@@ -76,7 +77,7 @@ def averaged(along: Along, estimator: Estimator, y: Array, key: Array, pairs: in
     """The mean of `along` over Gaussian directions."""
 
     def draw(estimator: Estimator, turn: Array) -> Array:
-        white = jax.random.normal(jax.random.fold_in(key, turn), y.shape, y.dtype)
+        white = normal(jax.random.fold_in(key, turn), y.shape, y.dtype).astype(y.dtype)
         return along(estimator, white, turn)
 
     values = estimator.each(draw, np.arange(pairs), cost=7)

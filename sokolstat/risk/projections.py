@@ -18,25 +18,37 @@ MOST_ENTRIES = 200
 BRACKETS = 64
 
 
-def _read(y: Any) -> Array:
+def _read(y: Any) -> Any:
     require(y := read_signal(y, "y"), "y", np.isfinite, "finite")
-    return jnp.asarray(y)
+    return y
 
 
 def project_finite(y: Any, points: Any) -> Array:
     """The nearest of `points`, which are shaped like `y` after a leading axis."""
     frames.require_same_columns(frames.row_labels(y), points, "points")
-    points = jnp.asarray(as_float(points, "points", (y := _read(y)).dtype))
+    points = as_float(points, "points", (y := _read(y)).dtype)
     if points.shape[1:] != y.shape or not points.size or not points.ndim:
         raise ValueError(f"points must have shape (count, *{y.shape}), got {points.shape}.")
     require(points, "points", np.isfinite, "finite")
+    return _nearest_point(y, points)
+
+
+@jax.jit
+def _nearest_point(y: Array, points: Array) -> Array:
     return points[jnp.argmin(((points - y) ** 2).reshape(len(points), -1).sum(axis=1))]
 
 
 def project_sparse(y: Any, size: int) -> Array:
     """The nearest array with at most `size` entries that are not zero."""
     y = _read(y)
-    kept = lax.top_k(jnp.abs(y).ravel(), min(count(size, "size", 0), y.size))[1]
+    size = min(count(size, "size", 0), y.size)
+    if isinstance(y, np.ndarray) and size:  # NumPy selects a hundred times faster
+        sizes = np.abs(y).ravel()
+        cut = np.partition(sizes, -size)[-size]
+        kept = sizes > cut
+        kept[np.flatnonzero(sizes == cut)[: size - kept.sum()]] = True
+        return jax.device_put(np.where(kept.reshape(y.shape), y, 0))
+    kept = lax.top_k(jnp.abs(y).ravel(), size)[1]
     return jnp.where(jnp.zeros(y.size, bool).at[kept].set(True).reshape(y.shape), y, 0)
 
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.scipy.stats import norm
 from jax.typing import DTypeLike
 
+from sokolstat.core.devices import on_cpu
 from sokolstat.core.loops import is_traced, mapped
 from sokolstat.core.options import require_choice
 from sokolstat.core.precision import working_dtype
@@ -31,7 +32,7 @@ def _read(y: Any, name: str, sigma: Any, levels: Any, dtype: DTypeLike | None) -
 
 def _sizes(y: Any) -> Any:
     """The sorted absolute values. On a CPU, NumPy sorts twenty times faster."""
-    xp = jnp if is_traced(y) or jax.default_backend() != "cpu" else np
+    xp = jnp if is_traced(y) or not on_cpu() else np
     return xp.sort(xp.abs(xp.asarray(y)).ravel())
 
 
@@ -43,9 +44,14 @@ def _beyond_noise(size: int) -> float:
     return np.sqrt(2 * np.log(size)) + 3
 
 
-def _cut(sizes: Array, levels: Array) -> tuple[Array, Array]:
+def _cut(sizes: Array, levels: Array | None) -> tuple[Array, Array]:
     """The sum of squares of the sorted `sizes` up to each level, and the number above it."""
-    dropped = jnp.searchsorted(sizes, levels, side="right")
+    if levels is None:  # each size, after zero: its last tie's place needs no search
+        bounds, places = jnp.append(jnp.zeros_like(sizes[:1]), sizes), jnp.arange(len(sizes) + 1)
+        last = bounds < jnp.append(sizes, jnp.inf)
+        dropped = lax.cummin(jnp.where(last, places, len(sizes)), reverse=True)
+    else:
+        dropped = jnp.searchsorted(sizes, levels, side="right")
     rss = jnp.cumulative_sum(sizes**2, include_initial=True)[dropped]
     return rss, (len(sizes) - dropped).astype(sizes.dtype)
 
@@ -69,8 +75,8 @@ def soft_threshold(
 
 def _soft(task: tuple) -> RiskPath:
     _, y, sigma, levels, sizes = task
-    levels = jnp.append(jnp.zeros_like(sigma), sizes) if levels is None else levels
     rss, kept = _cut(sizes, levels)
+    levels = jnp.append(jnp.zeros_like(sigma), sizes) if levels is None else levels
     curves = Curves(levels, rss + kept * levels**2, kept, jnp.zeros_like(kept))
     return assemble("Soft thresholding", curves, y, sigma, lambda t: y - jnp.clip(y, -t, t))
 

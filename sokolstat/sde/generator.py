@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sokolstat.core.devices import precise
 from sokolstat.core.options import require_key
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.sde.coefficients import Dynamics, as_matrix, columns_of
@@ -127,6 +128,7 @@ def _gaps(part: str, values: tuple, usable: Any, names: Any) -> list[tuple]:
 
 
 @jax.jit
+@precise
 def _compare(models: list, states: Array, key: Array) -> tuple[Array, dict]:
     """At each state and for each part, the two models' values and the gap that noise allows."""
     (_, held, levels, _), (_, also, others, order) = models

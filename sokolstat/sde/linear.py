@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sokolstat.core.devices import precise
 from sokolstat.core.expm import balance, expm, gramian, is_stable
 from sokolstat.core.linalg import correlation
 
@@ -45,6 +46,7 @@ class Linear(NamedTuple):
 
 
 @jax.jit
+@precise
 def moments(process: Linear, x0: Array, times: Array) -> tuple[Array, Array]:
     process, scale = process.balanced()
 
@@ -56,6 +58,7 @@ def moments(process: Linear, x0: Array, times: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
+@precise
 def pushed(process: Linear, start: tuple[Array, Array], knots: Array, pushes: Array) -> tuple:
     """The moments at increasing `knots` from a Gaussian start, with a push up to each knot."""
     process, scale = process.balanced()
@@ -90,6 +93,7 @@ def resting(process: Linear, held: Array, levels: Array) -> Array:
 
 
 @jax.jit
+@precise
 def limit(process: Linear, held: Array, levels: Array) -> tuple[Array, Array]:
     """The long-run mean and covariance; NaN unless the variables left free are stable."""
     (drift, _, noise_cov), scale = process.balanced()
@@ -108,6 +112,7 @@ def root(covariance: Array) -> Array:
 
 
 @partial(jax.jit, static_argnums=4)
+@precise
 def simulate(process: Linear, x0: Array, steps: Array, key: Array, regular: bool) -> Array:
     """A path from each row of `x0`, as (paths, times, variables)."""
     process, scale = process.balanced()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sokolstat.core.devices import precise
 from sokolstat.core.expm import balance
 from sokolstat.core.graphs import downstream
 from sokolstat.core.linalg import root_of
@@ -102,6 +103,7 @@ def contrast(inputs: tuple[Linear, Any, Array, Array, Array, Uncertainty | None]
 
 
 @jax.jit
+@precise
 def total_effects(
     drift: Array, held: Array, causes: Array, uncertainty: Uncertainty | None
 ) -> tuple[Array, Array, Array]:

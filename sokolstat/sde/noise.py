@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sokolstat.core.draws import normal
 from sokolstat.core.loops import is_traced, march, without_derivative
 from sokolstat.core.precision import as_float, require
 from sokolstat.core.staging import stage
@@ -23,21 +24,6 @@ _WHOLE = (
     "A path has no derivative in the rate of its jumps or in the times, since its number of jumps "
     "is whole. Take differences with one key, or use jax.lax.stop_gradient."
 )
-
-
-def normal(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
-    """Standard normal draws in single precision, for a simulation in `dtype`.
-
-    For speed, float64 ones take SplitMix64's bits, from a seed that the key gives.
-    """
-    if dtype == np.float32:
-        return jax.random.normal(key, shape, dtype)
-    counter = lax.iota(np.uint64, math.prod(shape))
-    bits = jax.random.bits(key, (), np.uint64) + counter * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    odd = ((bits >> 39).astype(np.int32) | 1) - 2**24
-    return (2**0.5 * lax.erf_inv(odd.astype(np.float32) * 2.0**-24)).reshape(shape)
 
 
 def _parameter(value: Any, name: str, holds: Callable, demand: str) -> Any:

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sokolstat.core.draws import normal
 from sokolstat.core.linalg import root_of
 from sokolstat.core.loops import march
 from sokolstat.core.staging import Staged
 from sokolstat.core.status import Status, first_failure
 from sokolstat.sde.coefficients import Dynamics, as_matrix, columns_of, pushed
-from sokolstat.sde.noise import normal
 
 
 class Experiment(NamedTuple):

@@ -13,10 +13,10 @@ from jaxtyping import Bool, Float
 from sokolstat.core import frames
 from sokolstat.core.graphs import position
 from sokolstat.core.loops import is_traced
+from sokolstat.core.options import require_room
 from sokolstat.core.precision import as_float, require
 
 Levels = Mapping[Hashable, Any]
-MOST_NUMBERS = 2**31
 
 
 class Variables(eqx.Module):
@@ -74,11 +74,7 @@ class Variables(eqx.Module):
         return jnp.where(self.held, self.levels, self._state(x0, "x0", rows))
 
     def _require_room(self, paths: int, times: int) -> None:
-        if (size := paths * times * len(self.names)) > MOST_NUMBERS:
-            raise ValueError(
-                f"The paths would hold {size:.3g} numbers, and the limit is {MOST_NUMBERS:.3g}. "
-                "Save fewer times or fewer paths."
-            )
+        require_room(paths * times * len(self.names), "The paths", "Save fewer times or paths.")
 
 
 def by_name(matrix: Any, name: str, names: tuple, *, square: bool = True) -> Any:

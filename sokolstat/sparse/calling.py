@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
-from sokolstat.core.options import count, levels_of, require_choice
+from sokolstat.core.options import count, levels_of, require_choice, require_room
 from sokolstat.core.precision import require, working_dtype
 from sokolstat.core.status import Status, guarded, peek, settle
 from sokolstat.core.table import (
@@ -22,7 +22,7 @@ from sokolstat.core.table import (
 from sokolstat.risk.noise import one_scale
 from sokolstat.sparse.folds import even_folds
 from sokolstat.sparse.linear_results import CRITERIA
-from sokolstat.sparse.method import Method
+from sokolstat.sparse.method import GRID_SIZE, Method
 from sokolstat.sparse.noise import is_tall
 from sokolstat.sparse.selection import Inputs, Plan
 
@@ -59,7 +59,10 @@ class Request(NamedTuple):
         return None if values is None else levels_of(values, name, self.data.y.dtype)
 
     def attempt(self, method: Method, levels: Any, settings: Any, *, single: bool = False) -> Any:
-        folds, number = self.folds
+        (folds, number), (rows, columns) = self.folds, self.data.x.shape
+        points = GRID_SIZE if levels is None else len(levels)
+        size = points * (columns + rows * (self.select == "loo"))
+        require_room(size, "The path", "Give fewer penalties.")
         plan = Plan(
             method,
             self.names,

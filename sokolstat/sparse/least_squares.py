@@ -1,6 +1,6 @@
 """Ordinary least squares by orthogonal factorisation, on all columns or on nested sets of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from sokolstat.core.linalg import root_of
 from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.padding import trimmed
+from sokolstat.core.report import changed
 from sokolstat.core.status import FitError, Status, first_failure, peek, settle
 from sokolstat.core.table import Data, Names
 from sokolstat.sparse.calling import request
@@ -60,7 +61,7 @@ def ols(
         raise ValueError(f"X has {size} columns and only {rows} rows. Use ss.ridge or ss.lasso.")
     fit = asked.checked(_Plan(asked.names, asked.intercept), (asked.data.padded(), asked.sigma))
     if len(fit.fitted) > rows:
-        fit = replace(fit, fitted=trimmed(fit.fitted, rows))
+        fit = changed(fit, fitted=trimmed(fit.fitted, rows))
     if throw and peek(fit.status) == Status.COLLINEAR and not is_traced(asked.data):
         name = fit.names[int(np.argmax(_dependent(as_rows(asked.data, asked.intercept))[0]))]
         detail = (

@@ -97,5 +97,6 @@ def _fit(model: Callable, x: Any, y: Any, start: Any, levels: dict, *options: An
     require(shares, "penalty_weights", lambda w: w >= 0, "zero, positive or infinite")
     asked = levels_of(levels[given[0]], given[0], dtype) if given else None
     plan = Plan(layout, given in (["radius"], ["radii"]), "penalty" in levels, bool(risk))
+    problem = problem.padded() if problem.rows > layout.size else problem  # else it is wide
     inputs = Inputs(problem, theta, shares, asked, positive(tolerance, "tolerance", dtype))
     return settle(guarded(plan, inputs), throw=throw)

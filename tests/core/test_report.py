@@ -27,3 +27,8 @@ def test_every_status_has_a_cause_and_its_error_pickles():
     for status in ss.Status:
         error = pickle.loads(pickle.dumps(ss.FitError(status, "partial")))
         assert (str(error), error.result) == (status.cause, "partial")
+
+
+def test_a_narrow_interval_keeps_the_digits_that_tell_its_ends_apart():
+    text = repr(Table(estimate=[29.00031], se=[0.0014], lower=[28.99757], upper=[29.00305]))
+    assert text.split()[-4:] == ["29.0003", "0.0014", "28.9976", "29.003"]
