@@ -81,7 +81,7 @@ def partitioned(compute: Callable[[Any], Any], inputs: Any) -> Any:
     On explicit axes, results with an entry for each row are spread as the rows were.
     """
     placed = _placements(inputs) if jax.device_count() > 1 else []
-    mesh = placed[0][1].mesh if placed else jax.sharding.get_abstract_mesh()
+    mesh: Any = placed[0][1].mesh if placed else jax.sharding.get_abstract_mesh()
     if not mesh.explicit_axes:
         return compute(inputs)
     by_rows = {len(x): sharding.spec[0] for x, sharding in placed if x.ndim and sharding.spec[0]}

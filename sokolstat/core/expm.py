@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from sokolstat.core.loops import repeat
 
-MAX_SQUARINGS = 40
+MOST_SQUARINGS = 40
 _TAYLOR = [1 / math.factorial(k) for k in range(17)]  # truncated at 3e-15 within the unit ball
 
 
@@ -44,7 +44,7 @@ def _centred_powers(a: Array) -> _Powers:
 def _halvings(radius: Array) -> tuple[Array, Array]:
     """How often to halve `radius` to reach 1, and that factor: NaN past the limit."""
     count = jnp.ceil(jnp.log2(jnp.maximum(radius, 1)))
-    feasible = count <= MAX_SQUARINGS
+    feasible = count <= MOST_SQUARINGS
     return jnp.where(feasible, count, 0).astype(int), jnp.where(feasible, 0.5**count, jnp.nan)
 
 
@@ -76,9 +76,9 @@ def expm_frechet(a: Array) -> tuple[Array, Callable[[Array], Array]]:
         d = cubic(12, d1, d2, d3) + c[16] * d4
         for k in (8, 4, 0):
             d = cubic(k, d1, d2, d3) + d @ a4 + horner[k + 4] @ d4
-        return repeat(_square_with_derivative, MAX_SQUARINGS, squarings, (horner[0], d))[1]
+        return repeat(_square_with_derivative, MOST_SQUARINGS, squarings, (horner[0], d))[1]
 
-    return repeat(lambda _, e: e @ e, MAX_SQUARINGS, squarings, horner[0]), derivative
+    return repeat(lambda _, e: e @ e, MOST_SQUARINGS, squarings, horner[0]), derivative
 
 
 def _square_with_derivative(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -109,7 +109,7 @@ def gramian(a: Array, c: Array) -> Array:
         return e @ e, total + e @ total @ e.T
 
     start = expm(short), scale * lax.fori_loop(0, len(_TAYLOR) - 1, horner, c)
-    total = repeat(double, MAX_SQUARINGS, doublings, start)[1]
+    total = repeat(double, MOST_SQUARINGS, doublings, start)[1]
     return (total + total.T) / 2
 
 

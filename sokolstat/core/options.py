@@ -47,8 +47,8 @@ def require_room(numbers: int, what: str, fix: str) -> None:
     """Refuse an array that would exhaust the memory of most machines."""
     if numbers > MOST_NUMBERS:
         raise ValueError(
-            f"{what} would hold {numbers:.3g} numbers, or {numbers / 2**27:,.0f} GiB, and the limit "
-            f"is {MOST_NUMBERS // 2**27}. {fix}"
+            f"{what} would hold {numbers:.3g} numbers, or {numbers / 2**27:,.0f} GiB, and the "
+            f"limit is {MOST_NUMBERS // 2**27}. {fix}"
         )
 
 

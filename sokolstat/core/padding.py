@@ -82,7 +82,8 @@ def is_padded_form(short: Jaxpr, long: Jaxpr, rows: int, size: int) -> bool:
         if isinstance(a, ClosedJaxpr) and not all(map(np.array_equal, a.consts, b.consts)):
             return False
         if isinstance(a, ClosedJaxpr | Jaxpr):
-            return is_padded_form(getattr(a, "jaxpr", a), getattr(b, "jaxpr", b), rows, size)
+            inner: Any = [getattr(x, "jaxpr", x) for x in (a, b)]
+            return is_padded_form(inner[0], inner[1], rows, size)
         if type(a) is tuple:
             return len(a) == len(b) and all(map(same, a, b))
         return bool(a == b)

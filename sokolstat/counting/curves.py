@@ -105,7 +105,7 @@ class Curves(Fit):
         notes = [f"{self.note} Limits are pointwise at 95%."]
         if len(skipped := times[np.asarray(self.singular)[first]]):
             notes.append(
-                f"At {counted(len(skipped), 'event time')} from {skipped[0]:.4g} to {skipped[-1]:.4g}, those "
-                "at risk do not determine the step, so it is left out."
+                f"At {counted(len(skipped), 'event time')} from {skipped[0]:.4g} to "
+                f"{skipped[-1]:.4g}, those at risk do not determine the step, so it is left out."
             )
         return Summary(self.title, [f"{counted(len(times), 'event time')}."], table, notes)

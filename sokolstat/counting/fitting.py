@@ -158,7 +158,7 @@ def fit(
     bounds: tuple[Any, Any] | None = None,
     fixed: Any = None,
     tolerance: Any = calling.TOLERANCE,
-    max_steps: int = calling.MAX_STEPS,
+    max_steps: int = calling.MOST_STEPS,
     dtype: DTypeLike | None = None,
     throw: bool = True,
 ) -> ProcessFit:

@@ -24,6 +24,8 @@ HISTORIES, LENGTH = 200, 100
 
 
 class LocalIndependence(Graph):
+    """Which types of event affect which intensities."""
+
     complete: bool = eqx.field(static=True, default=True)  # no arrow can be missing
     exact: bool = eqx.field(static=True, default=True)  # none can be superfluous
 

@@ -258,4 +258,4 @@ def _intensity(rates: Rates, record: Record, times: Array, grid: Grid) -> Array:
 
 
 def compensated(rates: Rates, record: Record, times: Array, grid: Grid) -> Array:
-    return history.integral_to(rates, record, history.follow(rates, record, grid), times, panels)
+    return history.integral_to(rates, record, history.follow(rates, record, grid), times, grid)

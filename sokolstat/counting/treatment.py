@@ -101,8 +101,9 @@ class TreatmentEffect(Report):
             notes.append("The mean weight should stay near one. Far from it, doubt the models.")
         if len(thin := weights.times[both & (weights.effective_sizes.min(axis=1) < FEWEST)]):
             notes.append(
-                f"At {counted(len(thin), 'event time')}, the last at {thin[-1]:.4g}, an arm has effectively "
-                f"fewer than {FEWEST} at risk. Steps there are unreliable, and so are their errors."
+                f"At {counted(len(thin), 'event time')}, the last at {thin[-1]:.4g}, an arm has "
+                f"effectively fewer than {FEWEST} at risk. Steps there are unreliable, and so are "
+                "their errors."
             )
         if weights.positivity < 1 / EXTREME:
             notes.append(
@@ -111,7 +112,8 @@ class TreatmentEffect(Report):
             )
         if skipped := int(np.asarray(self.effect.singular)[: len(both)][both].sum()):
             notes.append(
-                f"At {counted(skipped, 'event time')} one arm is empty, and takes the other's hazard."
+                f"At {counted(skipped, 'event time')} one arm is empty, and takes the other's "
+                "hazard."
             )
         return Summary(
             "Effect of treatment, reweighted to a randomised trial", self.facts, table, notes

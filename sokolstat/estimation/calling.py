@@ -21,34 +21,39 @@ from sokolstat.solvers.damped import Box
 
 Result = TypeVar("Result", bound=Estimate)
 
-MAX_PARAMETERS = 5000
-MAX_STEPS = 5000
+MOST_PARAMETERS = 5000
+MOST_STEPS = 5000
 TOLERANCE = 1e-8
 
 
 def require_size(layout: Layout) -> None:
-    if layout.size > MAX_PARAMETERS:
+    if layout.size > MOST_PARAMETERS:
         raise ValueError(
             f"start has {layout.size} parameters. Their curvature is a dense matrix, so the limit "
-            f"is {MAX_PARAMETERS}."
+            f"is {MOST_PARAMETERS}."
         )
+
+
+def read_bounds(layout: Layout, bounds: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
+        raise ValueError("bounds must be a pair (lower, upper), each shaped like start.")
+    if type(bounds) is list and all(type(side) is tuple and len(side) == 2 for side in bounds):
+        raise ValueError("bounds is the tuple (lower, upper), not a pair for each parameter.")
+    lower, upper = (
+        layout.spread(side, default, "bounds", dtype)
+        for side, default in zip(bounds or (None, None), (-np.inf, np.inf), strict=True)
+    )
+    if not is_traced(lower, upper) and (crossed := ~(lower <= upper)).any():
+        names = diagnosis.listed(np.array(layout.names)[crossed])
+        raise ValueError(f"bounds must be (lower, upper) with lower <= upper, but not for {names}.")
+    return lower, upper
 
 
 def box_of(layout: Layout, start: Any, bounds: Any, fixed: Any) -> Box | None:
     require_size(layout)
     if bounds is None and fixed is None:
         return None
-    if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
-        raise ValueError("bounds must be a pair (lower, upper), each shaped like start.")
-    if type(bounds) is list and all(type(side) is tuple and len(side) == 2 for side in bounds):
-        raise ValueError("bounds is the tuple (lower, upper), not a pair for each parameter.")
-    lower, upper = (
-        layout.spread(side, default, "bounds", start.dtype)
-        for side, default in zip(bounds or (None, None), (-np.inf, np.inf), strict=True)
-    )
-    if not is_traced(lower, upper) and (crossed := ~(lower <= upper)).any():
-        names = diagnosis.listed(np.array(layout.names)[crossed])
-        raise ValueError(f"bounds must be (lower, upper) with lower <= upper, but not for {names}.")
+    lower, upper = read_bounds(layout, bounds, start.dtype)
     if fixed is not None:
         held = np.isin(np.arange(layout.size), layout.positions(fixed, "fixed"))
         values = layout.spread(fixed, 0, "fixed", start.dtype) if isinstance(fixed, dict) else start

@@ -19,7 +19,7 @@ from sokolstat.estimation.problem import Frame
 from sokolstat.solvers.damped import Box, Limits, Minimum, clip, minimise
 from sokolstat.solvers.objectives import Squares
 
-MAX_RESCALINGS = 500
+MOST_RESCALINGS = 500
 
 
 @jax.tree_util.register_static
@@ -216,7 +216,7 @@ class LeastSquares(NamedTuple):
             return found._replace(steps=found.steps + last.steps), following, moving, rounds + 1
 
         def unfinished(state: tuple) -> Array:
-            return state[2] & (state[0].status == 0) & (state[3] < MAX_RESCALINGS)
+            return state[2] & (state[0].status == 0) & (state[3] < MOST_RESCALINGS)
 
         first = self.settled(start := clip(box, start))
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, first, start))

@@ -39,7 +39,7 @@ def mle(
     missing: str = "raise",
     history: bool = False,
     tolerance: Any = calling.TOLERANCE,
-    max_steps: int = calling.MAX_STEPS,
+    max_steps: int = calling.MOST_STEPS,
     dtype: DTypeLike | None = None,
     throw: bool = True,
 ) -> Estimate:
@@ -85,7 +85,7 @@ def m_estimate(
     missing: str = "raise",
     history: bool = False,
     tolerance: Any = calling.TOLERANCE,
-    max_steps: int = calling.MAX_STEPS,
+    max_steps: int = calling.MOST_STEPS,
     dtype: DTypeLike | None = None,
     throw: bool = True,
 ) -> Estimate:
@@ -114,7 +114,7 @@ def z_estimate(
     missing: str = "raise",
     history: bool = False,
     tolerance: Any = calling.TOLERANCE,
-    max_steps: int = calling.MAX_STEPS,
+    max_steps: int = calling.MOST_STEPS,
     dtype: DTypeLike | None = None,
     throw: bool = True,
 ) -> Estimate:

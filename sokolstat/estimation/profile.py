@@ -14,7 +14,7 @@ from sokolstat.estimation.problem import Frame
 from sokolstat.solvers import implicit
 from sokolstat.solvers.damped import Box, Minimum
 
-MAX_REFITS = 100
+MOST_REFITS = 100
 FAR = 1e6  # standard errors, beyond which an end is open
 
 
@@ -113,7 +113,7 @@ def _walk(task: Task, outcome: Outcome, j: Array, unit: Array, side: Array, cuto
         refits=count,
     )
     going = outcome.status == 0
-    return lax.while_loop(lambda w: going & jnp.isnan(w.end) & (w.refits < MAX_REFITS), step, walk)
+    return lax.while_loop(lambda w: going & jnp.isnan(w.end) & (w.refits < MOST_REFITS), step, walk)
 
 
 def _conditions(move: Array, args: tuple) -> Array:

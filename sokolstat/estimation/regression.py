@@ -44,7 +44,7 @@ def nls(
     missing: str = "raise",
     history: bool = False,
     tolerance: Any = calling.TOLERANCE,
-    max_steps: int = calling.MAX_STEPS,
+    max_steps: int = calling.MOST_STEPS,
     dtype: DTypeLike | None = None,
     throw: bool = True,
 ) -> Any:

@@ -38,6 +38,8 @@ class _Outcome(NamedTuple):
 
 
 class Adjusted(Fit):
+    """The maximum of an adjusted profile likelihood, with its curve and limits."""
+
     outcome: _Outcome
     strata: Strata
     layout: Layout = eqx.field(static=True)

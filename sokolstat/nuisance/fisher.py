@@ -20,6 +20,8 @@ from sokolstat.nuisance.law import FINE, Space, read_rows, refining, require_obs
 
 
 class Information(Fit):
+    """The expected information, and the observed one if there are data."""
+
     expected: Array
     observed: Array | None  # if y was given
     mass: Array  # of the density; with covariates, the furthest from one

@@ -20,7 +20,7 @@ from sokolstat.core.status import FitError, Status, first_failure, guarded, peek
 from sokolstat.nuisance.fisher import settle_density
 from sokolstat.nuisance.law import FINE, Law, Space, read_rows, refining, rows_of
 
-MAX_STEPS = 1024
+MOST_STEPS = 1024
 
 
 def slope_of(information: Array, size: int) -> Array:
@@ -264,7 +264,7 @@ def _flow(field: Callable, state: Array, tolerance: float) -> tuple[Array, Array
             rtol=accuracy, atol=accuracy, dtmin=1e-7, force_dtmin=False
         ),
         adjoint=diffrax.DirectAdjoint(),
-        max_steps=MAX_STEPS,
+        max_steps=MOST_STEPS,
         throw=False,
     )
     return solution.ys[0], solution.result == diffrax.RESULTS.successful

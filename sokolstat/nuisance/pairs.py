@@ -28,6 +28,8 @@ _TITLES = {
 
 
 class PairFit(Fit):
+    """A treatment effect from matched pairs, free of their own rates."""
+
     psi: Array
     se: Array
     likelihood: Estimate | None  # of log psi for the ratio; None with censoring

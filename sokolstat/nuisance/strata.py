@@ -14,7 +14,7 @@ from sokolstat.nuisance.law import Law
 from sokolstat.nuisance.orthogonal import slope_of
 from sokolstat.solvers.implicit import stationary
 
-MAX_STEPS = 300
+MOST_STEPS = 300
 CERTAIN = -1e-7  # a log probability that only a maximum on the boundary reaches
 
 
@@ -103,7 +103,7 @@ class Strata(NamedTuple):
         def going(state: tuple) -> Array:
             _, value, _, near, _, turn = state
             open_ = self.used & ~near & ~self.certain(value)
-            return (turn == 0) | open_.any() & (turn < MAX_STEPS) & ~(
+            return (turn == 0) | open_.any() & (turn < MOST_STEPS) & ~(
                 self.used & ~jnp.isfinite(value)
             ).any()
 

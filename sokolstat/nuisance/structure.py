@@ -12,6 +12,8 @@ from sokolstat.core.table import Names, column_names
 
 
 class SparseCovariance(Fit):
+    """A covariance that is sparse on the scale of a matrix power or logarithm."""
+
     covariance: Array
     precision: Array  # its inverse
     mean: Array

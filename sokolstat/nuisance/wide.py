@@ -38,6 +38,8 @@ _NOTES["diffuse"] = _NOTES["pilot"].replace(" that the pilot missed", "")
 
 
 class WideFit(Fit):
+    """An estimate and an interval for every column, also where they outnumber the rows."""
+
     coef: Array  # zero, with an infinite se, for a column that says nothing of its own
     se: Array
     noise_se: Array  # the part of `se` due to the noise alone

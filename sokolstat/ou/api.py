@@ -28,7 +28,7 @@ from sokolstat.ou.select import Rule
 from sokolstat.ou.series import About
 
 DEFAULT_NODES = 24
-MAX_NODES = 256
+MOST_NODES = 256
 
 
 def path(
@@ -204,7 +204,7 @@ def _run(plan: PathPlan, inputs: Inputs, about: About) -> Any:
     def run(nodes: int) -> Any:
         return guarded(dataclasses.replace(plan, nodes=nodes), inputs)
 
-    limit = min(about.distinct_steps or plan.nodes, max(plan.nodes, MAX_NODES))
+    limit = min(about.distinct_steps or plan.nodes, max(plan.nodes, MOST_NODES))
     try:
         return growing(run, plan.nodes, limit, Status.TOO_FEW_NODES)
     except Collinear as error:

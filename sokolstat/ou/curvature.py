@@ -16,14 +16,14 @@ from sokolstat.core.expm import expm_frechet, spread
 from sokolstat.core.loops import repeat, total
 from sokolstat.ou.loss import Nodes, TransitionLoss, generator, transition
 
-MAX_POINTS = 16
+MOST_POINTS = 16
 _ACCURACY = 1e-6
 
 
 def _rules() -> tuple[np.ndarray, np.ndarray]:
     """Points and weights on [0, 1] for each count, and the spread of eigenvalues it can take."""
-    rules, reach = np.zeros((MAX_POINTS + 1, 2, MAX_POINTS)), []
-    for q in range(1, MAX_POINTS + 1):
+    rules, reach = np.zeros((MOST_POINTS + 1, 2, MOST_POINTS)), []
+    for q in range(1, MOST_POINTS + 1):
         points, weights = np.polynomial.legendre.leggauss(q)
         rules[q, :, :q] = (points + 1) / 2, weights / 2
         error = math.factorial(q) ** 4 / ((2 * q + 1) * math.factorial(2 * q) ** 3)
@@ -33,7 +33,7 @@ def _rules() -> tuple[np.ndarray, np.ndarray]:
 
 _RULES, _REACH = _rules()
 # The pairs of points, five at a time: one pass over a large block then adds five products.
-_PAIRS = np.pad(np.tril_indices(MAX_POINTS), ((0, 0), (0, 4)), constant_values=MAX_POINTS)
+_PAIRS = np.pad(np.tril_indices(MOST_POINTS), ((0, 0), (0, 4)), constant_values=MOST_POINTS)
 _PAIRS = _PAIRS.reshape(2, -1, 5).swapaxes(0, 1).astype(np.int32)
 
 
@@ -50,7 +50,7 @@ class _Rule(NamedTuple):
         return self.late[self.points - 1 - point]
 
     def integrate(self, term: Callable, zero: Any, *args: Any) -> Any:
-        return repeat(term, MAX_POINTS, self.points, zero, self, *args)
+        return repeat(term, MOST_POINTS, self.points, zero, self, *args)
 
 
 def _fill(point: Array, buffers: tuple, a: Array, slope: Array, rest: Array) -> tuple:
@@ -61,10 +61,10 @@ def _fill(point: Array, buffers: tuple, a: Array, slope: Array, rest: Array) -> 
 
 def _rule(theta: Array, step: Array, slope: Array) -> _Rule:
     a = step * generator(theta)
-    count = jnp.clip(1 + (spread(a) > _REACH.astype(a.dtype)).sum(), 3, MAX_POINTS)
+    count = jnp.clip(1 + (spread(a) > _REACH.astype(a.dtype)).sum(), 3, MOST_POINTS)
     points, weights = jnp.asarray(_RULES.astype(a.dtype))[count]
-    empty = tuple(jnp.zeros((MAX_POINTS, *x.shape), a.dtype) for x in (a, slope))
-    buffers = repeat(_fill, MAX_POINTS, count, empty, a, step * slope, 1 - points)
+    empty = tuple(jnp.zeros((MOST_POINTS, *x.shape), a.dtype) for x in (a, slope))
+    buffers = repeat(_fill, MOST_POINTS, count, empty, a, step * slope, 1 - points)
     return _Rule(count, step * weights, *buffers)
 
 

@@ -22,8 +22,8 @@ from sokolstat.solvers.quadratic import Penalty
 # A variable that forgets faster than this per short step looks like white noise, and the loss
 # has no minimum in its rate.
 FASTEST_RATE = 5.0
-MAX_EM_STEPS = 1000
-MAX_DEPENDENT = 10  # this many linearly dependent columns, or fewer, are refused
+MOST_EM_STEPS = 1000
+MOST_DEPENDENT = 10  # this many linearly dependent columns, or fewer, are refused
 
 
 class Inputs(NamedTuple):
@@ -41,7 +41,7 @@ class Summary(NamedTuple):
     """What is kept of the rows."""
 
     moments: Nodes
-    count: Array
+    rows: Array
     units: Units
     available: Array
     roughness: Array
@@ -101,7 +101,7 @@ def _independent(moments: Array, p: int, rows: Array) -> tuple[Array, Array]:
     forcing = jnp.diag(jnp.linalg.cholesky(padded[p:, p:])) ** 2 > threshold
     # Sparsity copes with one constraint on many columns, such as normalised arrays have.
     dependent = (jnp.diag(jnp.linalg.inv(padded))[:p] * threshold > 1).sum()
-    jointly = (dependent == 0) | (dependent > MAX_DEPENDENT) | (rows < 2 * m)
+    jointly = (dependent == 0) | (dependent > MOST_DEPENDENT) | (rows < 2 * m)
     copies = (jnp.abs(correlation(moments[:p, :p])[0]) > 1 - threshold).sum() > p
     return forcing, (jnp.diag(moments)[:p] > threshold).all() & ~copies & jointly
 
@@ -186,7 +186,7 @@ def _expect(data: Transitions, problem: Problem, theta: Array, noise: Array, cou
     nodes = data.moments()
     change = jnp.abs(nodes.yy.sum(axis=0) - problem.nodes.yy.sum(axis=0)).max()
     more = change > 1e-3 * jnp.diagonal(noise, 0, 1, 2).min() * lax.rsqrt(problem.rows)
-    return (data, problem.with_nodes(nodes), theta, count + 1), more & (count < MAX_EM_STEPS)
+    return (data, problem.with_nodes(nodes), theta, count + 1), more & (count < MOST_EM_STEPS)
 
 
 def _em_step(_: None, state: tuple) -> tuple:

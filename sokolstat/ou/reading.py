@@ -56,7 +56,8 @@ class Reading(NamedTuple):
         step, unit = series.read_step(self.dt, self.time_unit, self.dtype)
         source: Any = data if callable(data) else lambda: data
         reduced, chunks, steps = self._reduced(source, self.names, step, need)
-        note = f"Left out {counted(chunks.incomplete, 'row')} with missing cells, and the steps to and from them."
+        lost = counted(chunks.incomplete, "row")
+        note = f"Left out {lost} with missing cells, and the steps to and from them."
         return reduced, About(
             chunks.names, (), unit, steps, 1, 1, (note,) * bool(chunks.incomplete)
         )

@@ -83,11 +83,11 @@ def reduce(
             if sums is None:
                 origin, p = values[present].mean(axis=0).astype(dtype), values.shape[1]
                 sums = _Sums(*(np.zeros(x, dtype) for x in ((2 * p + 1,) * 2, (3, p))))  # pyright: ignore
-            steps += np.count_nonzero(complete[1:] & complete[:-1])
+            steps += int(np.count_nonzero(complete[1:] & complete[:-1]))
             last, block = values[present[-1]], Block(values.astype(dtype, copy=False), complete)
             sums = _added(_finished(sums), block, origin)
         series.require_steps(steps, series.FEWEST_STEPS, chunks.rows)
-        return _standardised(sums, origin, np.asarray(last, dtype), fit_mean), chunks, int(steps)
+        return _standardised(sums, origin, np.asarray(last, dtype), fit_mean), chunks, steps
 
 
 def _finished(sums: Any) -> Any:

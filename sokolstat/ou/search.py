@@ -23,7 +23,7 @@ from sokolstat.ou.problem import Problem
 from sokolstat.solvers import l1
 from sokolstat.solvers.quadratic import Penalty
 
-MAX_REFITS = 60
+MOST_REFITS = 60
 
 
 class _Criterion(NamedTuple):
@@ -209,7 +209,7 @@ def _climb_on(capacity: int, criterion: _Criterion, climb: _Climb, fit: l1.Solut
     room = (capacity == theta.size) | ((best.x != 0).sum() <= 0.75 * capacity)
     status = first_failure((room, Status.TOO_MANY_EDGES))
     climb = _Climb(criterion.trial(theta), moves, best, frozen, evidence, climb.refits + 1, status)
-    return climb, (moves > 0) & room & (climb.refits < MAX_REFITS)
+    return climb, (moves > 0) & room & (climb.refits < MOST_REFITS)
 
 
 def _climb_step(capacity: int, criterion: _Criterion, climb: _Climb) -> tuple:

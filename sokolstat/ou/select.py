@@ -25,7 +25,7 @@ from sokolstat.solvers import l1
 Rule = Literal["network", "sure", "cv"]
 Result = TypeVar("Result")
 FOLDS = 5
-MAX_CAPACITY = 8192
+MOST_CAPACITY = 8192
 
 
 class Sample(NamedTuple):
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 
 def with_room(run: Callable[[int], Result], capacity: int, problem: Problem) -> Result:
     """`run(capacity)`, with more room for entries if a direct call needs it."""
-    limit = min(problem.available.size, max(capacity, MAX_CAPACITY))
+    limit = min(problem.available.size, max(capacity, MOST_CAPACITY))
     return growing(run, capacity, limit, Status.TOO_MANY_EDGES)
 
 

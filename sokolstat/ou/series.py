@@ -19,7 +19,7 @@ from sokolstat.ou import clock, course
 from sokolstat.ou.roles import Source
 from sokolstat.ou.spacing import require_even_index
 
-MAX_VARIABLES = 2000
+MOST_VARIABLES = 2000
 FEWEST_STEPS = 4
 
 
@@ -131,9 +131,9 @@ def read(
 
 
 def require_width(names: tuple, rows: int) -> None:
-    if len(names) > MAX_VARIABLES:
+    if len(names) > MOST_VARIABLES:
         raise ValueError(
-            f"series has {len(names)} variables and {rows} rows; the limit is {MAX_VARIABLES} "
+            f"series has {len(names)} variables and {rows} rows; the limit is {MOST_VARIABLES} "
             "variables. Rows must be times: is it transposed?"
         )
 

@@ -63,6 +63,8 @@ class Risk(_Numbers):
 
 
 class Divergence(_Numbers):
+    """Stein's degrees of freedom: the trace of an estimator's Jacobian."""
+
     df: Array
     df_se: Array  # zero where the trace is exact
     status: Array
@@ -104,6 +106,8 @@ class Simulated(_Numbers):
 
 
 class Tuned(_Numbers):
+    """The parameters of least estimated risk, and the risk of tuning them."""
+
     params: Any  # in the structure of the start, or of one candidate
     fitted: Array
     risk: Array | None  # of the whole procedure, tuning included

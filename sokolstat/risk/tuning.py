@@ -15,6 +15,7 @@ from sokolstat.core.options import count, require_key
 from sokolstat.core.parameters import Layout, flatten
 from sokolstat.core.precision import require
 from sokolstat.core.status import FitError, Status, first_failure
+from sokolstat.estimation.calling import read_bounds
 from sokolstat.risk import descent
 from sokolstat.risk.calling import read_noisy, run
 from sokolstat.risk.estimator import Estimator, read_estimator
@@ -88,7 +89,7 @@ def tune(
         moving, fixed = eqx.partition(start, eqx.is_array_like)
         theta, layout = flatten(moving, "start", y.dtype)
         require(theta, "start", np.isfinite, "finite")
-        domain = theta, *_read_bounds(bounds, layout, theta)
+        domain = theta, *_bounds_around(bounds, layout, theta)
         estimator = read_estimator(_completed(family, fixed), y, layout.unflatten(theta))
         if not estimator.differentiable:
             raise ValueError("JAX cannot differentiate the family. Give grid= instead of start.")
@@ -142,13 +143,8 @@ def _read_grid(grid: Any, dtype: Any) -> Any:
     return columns
 
 
-def _read_bounds(bounds: Any, layout: Layout, theta: Any) -> tuple[Any, Any]:
-    if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
-        raise ValueError("bounds must be a pair (lower, upper), each shaped like start.")
-    lower, upper = (
-        layout.spread(side, default, "bounds", theta.dtype)
-        for side, default in zip(bounds or (None, None), (-np.inf, np.inf), strict=True)
-    )
+def _bounds_around(bounds: Any, layout: Layout, theta: Any) -> tuple[Any, Any]:
+    lower, upper = read_bounds(layout, bounds, theta.dtype)
     if not is_traced(lower, upper):
         require(theta, "start", lambda x: (lower <= x) & (x <= upper), "within the bounds")
     return lower, upper

@@ -8,7 +8,7 @@ from sokolstat.solvers import l1
 from sokolstat.solvers.implicit import stationary
 from sokolstat.solvers.quadratic import Penalty
 
-MAX_TRIALS = 100
+MOST_TRIALS = 100
 
 
 def _excess(level: Array, args: tuple) -> Array:
@@ -52,7 +52,7 @@ def solve(
 
     one = jnp.ones_like(level)
     state = start, level, -one, jnp.inf * one, jnp.array(False), 0
-    x, level, _, _, done, _ = lax.while_loop(lambda s: ~s[4] & (s[5] < MAX_TRIALS), trial, state)
+    x, level, _, _, done, _ = lax.while_loop(lambda s: ~s[4] & (s[5] < MOST_TRIALS), trial, state)
     binding = (level > 0) & (bounds(x) > 0)
     level = stationary(
         _excess, level[None], binding[None], None, (loss, penalty, radius, x, tolerance)

@@ -14,7 +14,7 @@ from sokolstat.core.loops import choose, scan
 from sokolstat.solvers.implicit import stationary
 from sokolstat.solvers.quadratic import Penalty, descend
 
-MAX_STEPS = 3000
+MOST_STEPS = 3000
 FORCING = 0.04  # each step cuts the model's violation by this factor
 CHUNK = 3  # secant pairs applied at a time, so that a short run pays for few
 
@@ -93,7 +93,7 @@ def _minimise(
 
     def unfinished(state: tuple) -> Array:
         best, _, damping = state[:3]
-        return ~best.converged & (best.steps < MAX_STEPS) & (damping < 1e12)
+        return ~best.converged & (best.steps < MOST_STEPS) & (damping < 1e12)
 
     def cycle(state: tuple) -> tuple:
         metric = loss.metric(state[0].x)
@@ -133,7 +133,7 @@ def _minimise(
         )[:3]
 
     # A path that has run away once does not come back, so its later points fail at no cost.
-    steps = jnp.where(start.steps < MAX_STEPS, 0, MAX_STEPS)
+    steps = jnp.where(start.steps < MOST_STEPS, 0, MOST_STEPS)
     start = start._replace(converged=jnp.array(False), steps=steps)
     return lax.while_loop(unfinished, cycle, (start, secant, jnp.ones((), dtype)))[0]
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from sokolstat.core.linalg import Operator
 from sokolstat.core.loops import choose
 
-MAX_STEPS = 1000
+MOST_STEPS = 1000
 
 
 class Penalty(NamedTuple):
@@ -109,5 +109,7 @@ def descend(
     start = assess(x, gradient, jnp.zeros_like(x), restart, jnp.array(0))
     goal = factor**2 * (start.inside + start.outside)
     return lax.while_loop(
-        lambda state: (state.inside + state.outside > goal) & (state.steps < MAX_STEPS), step, start
+        lambda state: (state.inside + state.outside > goal) & (state.steps < MOST_STEPS),
+        step,
+        start,
     ).x

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from sokolstat.core.loops import choose
 
-MAX_STEPS = 400
+MOST_STEPS = 400
 
 
 class Look(NamedTuple):
@@ -58,7 +58,7 @@ def falling_root(
 
     def going(state: tuple) -> Array:
         root = state[0]
-        return ~root.found & ~root.cornered & jnp.isfinite(root.x) & (state[4] < MAX_STEPS)
+        return ~root.found & ~root.cornered & jnp.isfinite(root.x) & (state[4] < MOST_STEPS)
 
     zero, no = jnp.zeros_like(start), jnp.array(False)
     root = Root(start, Look(zero + jnp.nan, zero, zero, memory), no, no)

@@ -87,6 +87,8 @@ class LinearPath(_Linear):
 
 
 class LinearFit(_Linear):
+    """One linear fit, in the units of the data."""
+
     coef: Array  # in the units of the data
     intercept: Array
     fitted: Array
