@@ -72,6 +72,13 @@ def test_vmap_isolates_a_bad_replicate(estimator):
     assert len(jax.tree.map(lambda leaf: leaf[0], results).to_frame())
 
 
+@pytest.mark.slow
+def test_the_data_may_be_constants_of_a_traced_function(estimator):
+    data = estimator.data(0)
+    traced = jax.eval_shape(lambda: estimator.estimate(estimator(data)))
+    assert traced.shape == estimator.estimate(estimator(data)).shape
+
+
 def _differences(function, step):
     return np.array([function(step * e) - function(-step * e) for e in np.eye(2)]) / (2 * step)
 

@@ -143,6 +143,7 @@ TOGETHER = {
     "neighbour": lambda b, x: curve(b, x)[x[:, 0].astype(int) - 1],
     "grid": lambda b, x: curve(b, x) * jnp.linspace(0, 1, len(x)),
     "closure": lambda b, x: curve(b, x) * NOISE[:111],
+    "numpy": lambda b, x: curve(b, x) * np.linspace(0, 1, len(x)),
     "python": lambda b, x: (jnp.sin if len(x) < 120 else jnp.cos)(curve(b, x)),
     "power": lambda b, x: curve(b, x) ** (len(x) // 60),
     "scan": lambda b, x: jax.lax.scan(lambda s, r: (s + r, s), 0.0, curve(b, x), reverse=True)[1],
@@ -157,3 +158,23 @@ def test_a_curve_is_padded_only_if_its_rows_are_apart(name):
     assert (padded.rows > 111) == (name in APART)
     if name in APART:
         assert_allclose(jax.jit(padded.mean)(START)[:111], jax.jit(model)(START, X[:111]))
+
+
+def test_groups_are_not_padded_for_a_model_of_their_length():
+    groups, ramps = np.repeat([0, 1], [8, 15]), np.r_[np.linspace(0, 1, 8), np.linspace(0, 1, 15)]
+
+    def ramp(b, x):
+        return b[0] + b[1] * np.linspace(0, 1, len(x))
+
+    fits = ss.nls(ramp, Y[:23], 1 + 2 * ramps + 1e-3 * NOISE[:23], np.ones(2), groups=groups)
+    assert_allclose(fits.params, [[1, 2]] * 2, atol=0.01)
+
+
+def test_an_outlier_in_the_last_row_is_no_worse_than_in_the_first():
+    x, y = X[:23, 0], np.append(1 + 2 * X[:22, 0] + 0.1 * NOISE[:22], 1e13)
+    fits = [
+        ss.nls(lambda b, x: b[0] + b[1] * x, x[::k], y[::k], np.ones(2), loss="huber").params
+        for k in (1, -1)
+    ]
+    assert_allclose(*fits, rtol=1e-6)
+    assert_allclose(fits[0], [1, 2], atol=0.2)

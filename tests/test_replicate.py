@@ -5,6 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import tqdm.auto
 from numpy.testing import assert_allclose
@@ -117,6 +118,8 @@ def test_a_terminal_sees_progress(monkeypatch):
         ((X, X[1:]), {}, "leading axis"),
         ([X, X], {}, "Stack them"),
         (["a"], {}, "numbers"),
+        (1e3, {}, "whole number"),
+        (5, {"key": KEY}, "return numbers"),
     ],
 )
 def test_bad_input_is_named(over, options, message):
@@ -127,3 +130,30 @@ def test_bad_input_is_named(over, options, message):
 def test_results_that_cannot_fit_are_refused_at_once():
     with pytest.raises(ValueError, match="7,451 GiB"):
         ss.replicate(lambda key: jax.random.normal(key, (10**6,)), 10**6, key=KEY)
+
+
+def test_a_nan_beside_a_good_fit_is_a_failure():
+    runs = ss.replicate(lambda y: jnp.log(fit_line(y).params[1]), np.outer([1, -1], X) + X**2 / 9)
+    assert runs.status.tolist() == [0, ss.Status.NOT_FINITE]
+
+
+def test_numpy_s_draws_are_refused():
+    with pytest.raises(ValueError, match="ignores its key"):
+        ss.replicate(lambda key: np.random.default_rng().normal(), 4, key=KEY)
+
+
+def test_any_result_has_columns():
+    runs = ss.replicate(lambda key: {"fit": ss.ols(X, noisy(key))}, 3, key=KEY)
+    assert_allclose(runs.to_frame()["fit.coef[0]"], runs.values["fit"].coef[:, 0])
+
+
+def test_items_as_users_hold_them():
+    for over in {"a": [1.0, 2.0]}, pd.DataFrame({"a": [1.0, 2.0]}):
+        assert ss.replicate(lambda row: 2 * row["a"], over).values.tolist() == [2, 4]
+    masked = np.ma.masked_equal([[1.0, -999], [1, 3]], -999)
+    assert ss.replicate(lambda row: row.mean(), masked).ok.tolist() == [False, True]
+
+
+def test_no_kind_of_key_feels_the_chunks():
+    key = jax.random.key(3, impl="rbg")
+    assert_allclose(*(ss.replicate(noisy, 4, key=key, chunk=size).values for size in (1, 2)))

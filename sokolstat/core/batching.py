@@ -1,5 +1,6 @@
 """Many runs of one function, in batches of bounded memory that are dealt to the devices."""
 
+import contextlib
 import functools
 from functools import partial
 from typing import Any
@@ -12,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import Partial
 
 from sokolstat.core.dependence import equations
-from sokolstat.core.devices import chunk, partitioned, precise, shards
-from sokolstat.core.loops import is_traced, mapped, progress
+from sokolstat.core.devices import chunk, partitioned, precise
+from sokolstat.core.loops import is_staging, is_traced, mapped, progress
 
 _AXIS = "replicates"
 
@@ -64,23 +65,30 @@ def run_all(function: Partial, items: Any, *, label: str, width: int | None = No
     Each device runs `width` of them side by side. A direct call shows its progress, and collects
     the results in NumPy arrays.
     """
-    if is_traced(function, items):
-        return run_traced(function, items, width)
+    if is_traced(function, items) or is_staging():
+        return partitioned(lambda function: run_traced(function, items, width), function)
+    arrays = [x for x in jax.tree.leaves(function) if isinstance(x, Array)]
+    if not all(x.is_fully_replicated for x in arrays):  # each run keeps every device busy
+        return partitioned(
+            lambda function: _run_on([None], function, items, label, width), function
+        )
+    with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        function = jax.tree.map(_local, function)
+        return _run_on(jax.local_devices(), function, items, label, width)
+
+
+def _run_on(devices: list, function: Partial, items: Any, label: str, width: int | None) -> Any:
     count, width = len(jax.tree.leaves(items)[0]), width or _width(function, items)
-    # Data that are spread already keep every device busy with each run.
-    devices = jax.local_devices()[:count] if shards(function) == 1 else [None]
-    mesh = Mesh(devices, _AXIS) if len(devices) > 1 else None
+    mesh = Mesh(devices, _AXIS) if len(devices := devices[:count]) > 1 else None
     size = len(devices) * min(width, 1 << ((count - 1) // len(devices)).bit_length())
     items, function = jax.device_get(items), _placed(function, mesh, PartitionSpec())
 
     def start(first: int) -> Any:
         rows = np.arange(first, first + size).clip(max=count - 1)
         batch = _placed(jax.tree.map(lambda x: x[rows], items), mesh, PartitionSpec(_AXIS))
-        return partitioned(lambda function: _batch(mesh, function, batch), function)
+        return _batch(mesh, function, batch)
 
     running = start(0)
-    if is_traced(running):  # a call under `jit` whose arguments are all constants
-        return run_traced(function, items, width)
     stacked = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), running)
     for first in progress(range(0, count, size), label):
         # The devices work on the next batch while this one is fetched.
@@ -88,6 +96,11 @@ def run_all(function: Partial, items: Any, *, label: str, width: int | None = No
         for whole, part in zip(jax.tree.leaves(stacked), jax.tree.leaves(done), strict=True):
             whole[first : first + size] = np.asarray(part)[: count - first]
     return stacked
+
+
+def _local(x: Any) -> Any:
+    """One copy of an array that every device holds."""
+    return x.addressable_data(0) if isinstance(x, Array) else x
 
 
 def _placed(tree: Any, mesh: Mesh | None, spec: PartitionSpec) -> Any:
@@ -100,4 +113,10 @@ def run_keyed(function: Partial, key: Array, count: int, **options: Any) -> Any:
 
 
 def _keyed(function: Partial, key: Array, index: Array) -> Any:
-    return function(jax.random.fold_in(key, index))
+    return function(key_at(key, index))
+
+
+def key_at(key: Array, index: Array) -> Array:
+    """`fold_in`, with the kind of key whose draws do not depend on the batch."""
+    own = jax.random.wrap_key_data(jax.random.key_data(key)[:2], impl="threefry2x32")
+    return jax.random.fold_in(own, index)

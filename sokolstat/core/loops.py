@@ -26,6 +26,14 @@ def is_traced(*trees: Any) -> bool:
     return any(issubclass(kind, Tracer) for kind in set(map(type, tree_leaves(trees))))
 
 
+_nothing = jax.jit(lambda: False)
+
+
+def is_staging() -> bool:
+    """Whether a program is being traced, in which even work on constants gives no value."""
+    return isinstance(_nothing(), Tracer)
+
+
 def compiled_method(method: Function) -> Function:
     """`jit` for a method of a hashable object."""
     return cast(Function, jax.jit(method, static_argnums=0))

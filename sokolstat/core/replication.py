@@ -8,20 +8,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from jax.tree_util import Partial
 
-from sokolstat.core.batching import run_all, run_traced
+from sokolstat.core import frames
+from sokolstat.core.batching import key_at, run_all, run_traced
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, require_key, require_room
 from sokolstat.core.parameters import path_name
+from sokolstat.core.precision import as_float
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.core.staging import Staged, stage
 from sokolstat.core.status import STATUS_TAG, Status, first_failure
 
+_PROPERTIES = "params", "psi", "effects"
+_ESTIMATES = (*_PROPERTIES, "coef", "coefs", "covariance", "drift", "drifts", "estimate", "p_value")
+_ESTIMATES += "risk", "statistic", "unmixing", "values"
+
 
 def _is_result(node: Any) -> bool:
     return isinstance(node, Report)
+
+
+def _estimates(result: Report) -> Any:
+    names = [name for name in _ESTIMATES if name in vars(result) or name in _PROPERTIES]
+    found = {name: x for name in names if (x := getattr(result, name, None)) is not None}
+    if not found:
+        raise ValueError(f"A table cannot show a {type(result).__name__}. Return its numbers.")
+    return found.get("params", found)
 
 
 class Replicates(Report):
@@ -46,11 +60,11 @@ class Replicates(Report):
         return f"Replicates({len(self)} runs{failed})"
 
     def _columns(self) -> dict[str, np.ndarray]:
-        """Each number that a run returned. A fit gives its parameters, if it has such."""
+        """Each number that a run returned. A result gives its main estimates."""
         if is_traced(self) or self.status.ndim != 1:
             raise ValueError("This needs finished runs, not a batch of them or traced ones.")
         tree = jax.tree.map(
-            lambda x: getattr(x, "params", None) if _is_result(x) else x,
+            lambda x: _estimates(x) if _is_result(x) else x,
             self.values,
             is_leaf=_is_result,
         )
@@ -91,25 +105,37 @@ class _Run:
     differentiated = False
 
     def __call__(self, function: Callable, key: Array | None, item: tuple) -> Replicates:
-        def run() -> Any:
-            index, *given = item
-            values = function(*given, *([] if key is None else [jax.random.fold_in(key, index)]))
-            slim = jax.tree.map(_slim, values, is_leaf=_is_result)
+        def run(*args: Any) -> Any:
+            slim = jax.tree.map(_slim, function(*args), is_leaf=_is_result)
             return jax.tree.map(jnp.asarray, slim)
 
-        (closed, shapes), tag = jax.make_jaxpr(run, return_shape=True)(), {"name": STATUS_TAG}
+        index, *given = item
+        args = given if key is None else [*given, key_at(key, index)]
+        (closed, shapes), tag = jax.make_jaxpr(run, return_shape=True)(*args), {"name": STATUS_TAG}
+        _require_sound(closed.jaxpr, keyed=not given)
         program, size = closed.jaxpr, len(closed.jaxpr.outvars)
         tagged = [
             x.outvars[0] for x in program.eqns if x.primitive.name == "name" and x.params == tag
         ]
         debug = program.debug_info._replace(result_paths=None)
         program = program.replace(outvars=[*program.outvars, *tagged], debug_info=debug)
-        found = jaxpr_as_fun(ClosedJaxpr(program, closed.consts))()
+        found = jaxpr_as_fun(ClosedJaxpr(program, closed.consts))(*jax.tree.leaves(args))
         values = jax.tree.structure(shapes).unflatten(found[:size])
         parts = jax.tree.leaves(values, _is_result)
         statuses = [*found[size:], *(x.status for x in parts if hasattr(x, "status"))]
-        numbers = [(x == x, Status.NOT_FINITE) for x in parts if not statuses and not _is_result(x)]
+        numbers = [(x == x, Status.NOT_FINITE) for x in parts if not _is_result(x)]
         return Replicates(values, first_failure(*map(jnp.max, statuses), *numbers))
+
+
+def _require_sound(program: Jaxpr, *, keyed: bool) -> None:
+    types: Any = [x.aval for x in program.outvars]
+    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in types):
+        raise ValueError("The function must return numbers. For a key, use jax.random.key_data.")
+    if keyed and not any(x is program.invars[0] for step in program.eqns for x in step.invars):
+        raise ValueError(
+            "The function ignores its key, so every run would be the same. It is traced only once: "
+            "draw with jax.random, and not with NumPy."
+        )
 
 
 def _slim(node: Any) -> Any:
@@ -126,7 +152,7 @@ def replicate(
     """Run a function many times: compiled once, in bounded memory, on all local devices.
 
     A run that fails does not stop the others. Its status is that of the first fit in it that
-    failed; without a fit, it is `NOT_FINITE` if a result is NaN. The results depend on neither
+    failed, or else `NOT_FINITE` if it returns a NaN. The results depend on neither
     `chunk` nor the devices, beyond rounding. Fits that are returned lose their data.
 
     Args:
@@ -157,23 +183,35 @@ def replicate(
     return run_all(Partial(_run, staged, key), items, label="runs", width=width)
 
 
+def _spells_array(node: Any) -> bool:
+    return isinstance(node, list) and all(np.isscalar(x) or _spells_array(x) for x in node)
+
+
+def _array(node: Any) -> Any:
+    """A frame becomes its columns, and a masked cell NaN."""
+    if (table := frames.columns(node, "over")) is not None:
+        return table if np.ndim(node) == 2 else next(iter(table.values()))
+    if np.ma.isMA(node):
+        return as_float(node, "over", float)
+    return node if isinstance(node, Array) else np.asarray(node)
+
+
 def _items(over: Any) -> tuple:
     """Each run's position, and its item if there is one."""
     if isinstance(over, int | np.integer):
         return (np.arange(count(over, "The number of runs", 1)),)
-    plain = isinstance(over, range) or (isinstance(over, list) and all(map(np.isscalar, over)))
-    if isinstance(over, list) and not plain:
+    if isinstance(over, list) and not _spells_array(over):
         raise ValueError(
-            "over is a list of arrays. Stack them to have a run for each, or make them a tuple to "
-            "give each run a row of each."
+            "over is a list of arrays or records. Stack them to have a run for each, or make them "
+            "a tuple to give each run a row of each."
         )
-    over = jax.tree.map(
-        lambda x: x if isinstance(x, Array) else np.asarray(x), np.array(over) if plain else over
-    )
+    over = jax.tree.map(_array, over, is_leaf=_spells_array)
     arrays = jax.tree.leaves(over)
     if any(isinstance(x, np.ndarray) and x.dtype.kind not in "biufc" for x in arrays):
         raise ValueError("over must hold numbers. Runs of unequal size need a loop instead.")
     if len(lengths := {x.shape[:1] for x in arrays}) != 1 or lengths & {(), (0,)}:
         shapes = [x.shape for x in arrays]
-        raise ValueError(f"The arrays in over must share a leading axis, but are {shapes}.")
+        raise ValueError(
+            f"over must be a whole number, or arrays that share a leading axis, not {shapes}."
+        )
     return np.arange(len(arrays[0])), over

@@ -150,8 +150,9 @@ class Staged:
         origin, forms = self.origin, self.origin.program.padded_forms
         if (rows, size) not in forms:
             try:
-                longer = stage(self._whole(), origin.adapter, *args).origin
-                safe = is_padded_form(origin.program.jaxpr, longer.program.jaxpr, rows, size)
+                longer = (staged := stage(self._whole(), origin.adapter, *args)).origin
+                safe = list(map(np.shape, staged.constants)) == list(map(np.shape, self.constants))
+                safe &= is_padded_form(origin.program.jaxpr, longer.program.jaxpr, rows, size)
                 forms[rows, size] = (longer.program, longer.signature) if safe else None
             except Exception:  # a function may insist on its length in any way
                 forms[rows, size] = None

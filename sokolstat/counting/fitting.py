@@ -1,6 +1,7 @@
 """Maximum likelihood for a counting process."""
 
 import abc
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -25,10 +26,8 @@ from sokolstat.core.staging import Staged, stage
 from sokolstat.core.status import Status, first_failure
 from sokolstat.counting import history
 from sokolstat.counting.events import Events, Record, record_of
-from sokolstat.counting.history import Grid
-from sokolstat.counting.process import CountingProcess
+from sokolstat.counting.process import CountingProcess, with_panels
 from sokolstat.counting.rescaling import Rescaling, distances, integrals, rescale
-from sokolstat.counting.resolution import parts_for, resolved
 from sokolstat.estimation import Estimate, calling
 from sokolstat.estimation.coupled import Coupled
 from sokolstat.estimation.fitting import Task
@@ -58,6 +57,11 @@ def weights_of(record: Record) -> Array:
     return record.rows.ravel().astype(record.until.dtype)
 
 
+def _panels(rates: history.Rates, record: Record) -> int:
+    """Twice what these rates need, which leaves a search some room."""
+    return 2 * with_panels(partial(integrals, rates, record), rates)[1]
+
+
 class ProcessFit(Estimate):
     """A fitted counting process, with all that a likelihood fit offers."""
 
@@ -74,9 +78,8 @@ class ProcessFit(Estimate):
         if key is None:
             return found
         require_key(key, "The bootstrap")
-        rates, events = process._rates(), int((record.marks >= 0).sum(axis=1).max())
-        grid = resolved(partial(integrals, rates, record), rates, record)[1]
-        refit = partial(self._refitted, process, record, grid._replace(panels=2 * grid.panels))
+        events = int((record.marks >= 0).sum(axis=1).max())
+        refit = partial(self._refitted, process, record, _panels(process._rates(), record))
         replicates, capacity = (
             count(replicates, "replicates", 1),
             roomy(events + 6 * math.isqrt(events)),
@@ -88,12 +91,12 @@ class ProcessFit(Estimate):
                 break
             capacity *= 4
         draws = statistics[runs.ok & (statuses == 0)]
-        p_value = (1 + (draws >= found.statistic).sum(axis=0)) / (1 + len(draws))
+        p_value = (1 + (draws >= found.statistic).sum(axis=0)) / (1 + (draws >= 0).sum(axis=0))
         note = f"The p-values are from {len(draws)} successful refits to {replicates} simulations."
         return dataclasses.replace(found, p_value=p_value + 0 * found.statistic, note=note)
 
     def _refitted(
-        self, process: CountingProcess, like: Record, grid: Grid, capacity: int, key: Array
+        self, process: CountingProcess, like: Record, panels: int, capacity: int, key: Array
     ) -> tuple[Array, Array]:
         """The statistic of a refit to simulated events, and the status of their simulation."""
         windows = np.unique(np.c_[like.since[:, 0], like.until[:, -1]], axis=0, return_counts=True)
@@ -105,8 +108,9 @@ class ProcessFit(Estimate):
         record = record_of(paths, process.names)
         task = self.task._replace(problem=self.task.problem.on(record), start=self.outcome.theta)
         rates = calling.run(ProcessFit, task, self.layout, None, 0, False).process._rates()
-        statistic = distances(integrals(rates, record, grid), record.marks)[1]
-        return statistic, first_failure(*(path.status for path in paths))
+        statistic = distances(integrals(rates, record, panels), record.marks)[1]
+        # A type without events has no statistic, which is no failure of the run.
+        return jnp.nan_to_num(statistic, nan=-1), first_failure(*(path.status for path in paths))
 
     def events(self, path: int = 0) -> Events:
         """One of the paths that were fitted."""
@@ -127,11 +131,11 @@ class ProcessFit(Estimate):
 @dataclass(frozen=True)
 class _Losses:
     layout: Layout
-    grid: Grid
+    panels: int
 
     def __call__(self, model: Callable, theta: Array, record: Record) -> Array:
         rates = model(self.layout.unflatten(theta))._rates()
-        return history.losses(history.follow(rates, record, self.grid), record).ravel()
+        return history.losses(history.follow(rates, record, self.panels), record).ravel()
 
 
 class _Written(EventLikelihood):
@@ -187,12 +191,12 @@ def fit(
     record, rates = record_of(events, process.names), process._rates()
     if not is_traced(record) and not (record.marks >= 0).any():
         raise ValueError("There are no events, so there is nothing to fit.")
-    grid = resolved(partial(integrals, rates, record), rates, record)[1]
-    if not rates.steady and rates.integral is None:
-        # A pulse may start at a height of zero. Twice the panels leave the search some room.
+    panels = _panels(rates, record)
+    if not rates.steady and rates.integral is None:  # a pulse may start at a height of zero
         moved = model(layout.unflatten(clip(box, jnp.where(theta == 0, 0.1, theta))))._rates()
-        grid = Grid(max(grid.parts, parts_for(moved, record)), 2 * grid.panels)
-    function = stage(model, _Losses(layout, grid), theta, record)
+        with contextlib.suppress(ValueError):
+            panels = max(panels, _panels(moved, record))
+    function = stage(model, _Losses(layout, panels), theta, record)
     problem = _Written(weights_of(record), record, process.names, function)
     task = Task(problem, theta, box, calling.settings_of(tolerance, max_steps, dtype))
     return calling.run(ProcessFit, task, layout, None, 0, throw)

@@ -10,13 +10,9 @@ from jax import Array, lax
 from sokolstat.core.loops import choose
 from sokolstat.counting.events import Record
 from sokolstat.counting.integration import integrate
+from sokolstat.counting.resolution import SAMPLES, parts_for
 
-
-class Grid(NamedTuple):
-    """The room for a quadrature."""
-
-    parts: int  # of the window, at least
-    panels: int  # for each interval
+PANELS = 8  # for each interval, at first
 
 
 class Rates(Protocol):
@@ -58,8 +54,24 @@ def states_of(rates: Rates, record: Record) -> tuple[Any, Any]:
     return jax.vmap(lambda rows: lax.scan(advance, (rates.initial,) * 2, rows)[1])(record[:3])
 
 
+def _widest(rates: Rates, record: Record) -> Array:
+    """The longest panel that meets every pulse: along the busiest path, and without any event."""
+    busiest = (record.marks >= 0).sum(axis=1).argmax(keepdims=True)
+    path, start, end = (
+        Record(*(jnp.asarray(x)[busiest] for x in record)),
+        record.since.min(),
+        record.until.max(),
+    )
+    times = jnp.linspace(start, end, SAMPLES + 2, dtype=start.dtype)[1:-1]
+    parts = parts_for(intensities(rates, path, times)[0], _place(path, times)[1][0])
+    if len(record.marks) > 1:
+        quiet = jax.vmap(rates.intensity, (0, None))(times, rates.initial)
+        parts = jnp.maximum(parts, parts_for(quiet, jnp.zeros(SAMPLES)))
+    return (end - start) / parts.astype(start.dtype)
+
+
 def _integrals(
-    rates: Rates, states: Any, since: Array, until: Array, record: Record, grid: Grid
+    rates: Rates, states: Any, since: Array, until: Array, record: Record, panels: int
 ) -> Array:
     shape, states = since.shape, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), states)
     since, until = since.ravel(), until.ravel()
@@ -74,17 +86,18 @@ def _integrals(
             t = jnp.where(until[k] > since[k], t, lax.stop_gradient(until.max()))
             return rates.intensity(t, jax.tree.map(lambda x: x[k], states))
 
-        widest = (record.until[:, -1] - record.since[:, 0]).max() / grid.parts
-        room = grid.panels * (len(since) + 128 + grid.parts * shape[0] // 4)
-        found = integrate(integrand, since, until, widest, room + 2 * grid.parts * shape[0])
+        room = panels * (len(since) + 32 * shape[0] + 1024)
+        found = integrate(
+            integrand, since, until, _widest(*lax.stop_gradient((rates, record))), room
+        )
     return found.reshape(*shape, -1)
 
 
-def follow(rates: Rates, record: Record, grid: Grid) -> History:
+def follow(rates: Rates, record: Record, panels: int) -> History:
     states, seen = states_of(rates, record)
     at_events = jax.vmap(jax.vmap(rates.intensity))(record.until, seen)
     return History(
-        states, at_events, _integrals(rates, states, record.since, record.until, record, grid)
+        states, at_events, _integrals(rates, states, record.since, record.until, record, panels)
     )
 
 
@@ -100,12 +113,12 @@ def intensities(rates: Rates, record: Record, times: Array) -> Array:
     return jax.vmap(jax.vmap(rates.intensity), (None, 0))(times, states)
 
 
-def integral_to(rates: Rates, record: Record, history: History, times: Array, grid: Grid) -> Array:
+def integral_to(rates: Rates, record: Record, history: History, times: Array, panels: int) -> Array:
     """The integral from each path's start to each of `times`, or to its end if that is sooner."""
     place = _place(record, times)
     states, since = jax.tree.map(lambda x: x[place], (history.states, record.since))
     partial = _integrals(
-        rates, states, since, jnp.clip(times, since, record.until[place]), record, grid
+        rates, states, since, jnp.clip(times, since, record.until[place]), record, panels
     )
     return (jnp.cumsum(history.integrals, axis=1) - history.integrals)[place] + partial
 

@@ -14,7 +14,6 @@ from sokolstat.core.report import Report, Summary, Table
 from sokolstat.core.staging import Staged, stage
 from sokolstat.counting import history
 from sokolstat.counting.events import Events, Record, as_paths
-from sokolstat.counting.history import Grid
 from sokolstat.counting.process import CountingProcess, Rates, Vector, compensated
 
 
@@ -115,14 +114,14 @@ def likelihood_ratio(
     return Weights(jnp.asarray(t, old.dtype), *(jnp.where(singular, jnp.nan, x) for x in fields))
 
 
-def _ratio(pair: _Pair, record: Record, times: Array, grid: Grid) -> tuple:
-    found = history.follow(pair, record, grid)
-    integrals = history.integral_to(pair, record, found, times, grid)
+def _ratio(pair: _Pair, record: Record, times: Array, panels: int) -> tuple:
+    found = history.follow(pair, record, panels)
+    integrals = history.integral_to(pair, record, found, times, panels)
     new, old, entropy, orphaned = (x.sum(axis=-1) for x in jnp.split(integrals, 4, axis=-1))
     # A closed form may know of features that are too narrow for quadrature.
     renamed = record._replace(marks=jnp.where(record.marks >= 0, pair.order[record.marks], -1))
     new, old = (
-        total if rates.integral is None else compensated(rates, seen, times, grid).sum(axis=-1)
+        total if rates.integral is None else compensated(rates, seen, times, panels).sum(axis=-1)
         for total, rates, seen in ((new, pair.new, renamed), (old, pair.old, record))
     )
     top, bottom = (
@@ -188,9 +187,11 @@ def martingale(
     return process._along(_martingale, _Integrated(process._rates(), staged), events, t)
 
 
-def _martingale(rates: _Integrated, record: Record, times: Array, grid: Grid) -> Martingale:
-    found = history.follow(rates, record, grid)
-    _, drift, predictable = jnp.split(history.integral_to(rates, record, found, times, grid), 3, -1)
+def _martingale(rates: _Integrated, record: Record, times: Array, panels: int) -> Martingale:
+    found = history.follow(rates, record, panels)
+    _, drift, predictable = jnp.split(
+        history.integral_to(rates, record, found, times, panels), 3, -1
+    )
     sizes = jnp.split(found.at_events, 3, axis=-1)[0]
     jumps = jnp.where(record.marks[..., None] == jnp.arange(sizes.shape[-1]), sizes, 0)
     counted, optional = (history.sum_to(x, record, times) for x in (jumps, jumps**2))

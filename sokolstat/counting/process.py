@@ -21,12 +21,11 @@ from sokolstat.core.staging import Staged, require_in_range, stage
 from sokolstat.core.status import FitError, Status, blank, peek
 from sokolstat.counting import history, thinning
 from sokolstat.counting.events import Events, Record, read_window, record_of
-from sokolstat.counting.history import Grid
-from sokolstat.counting.resolution import resolved
 
 TRACED_CAPACITY = 1024
 MOST_EVENTS = 10**7  # in one path
 MOST_SLOTS = 2 * 10**8  # in all
+MOST_PANELS = 2048  # for each interval
 _WHOLE = (
     "Simulated events have no derivative, since their number is whole. Differentiate the weights "
     "of ss.counting.likelihood_ratio instead, or use jax.lax.stop_gradient."
@@ -211,7 +210,7 @@ class CountingProcess(eqx.Module):
         return events if peek(status) == Status.OK else blank(events)
 
     def _along(self, function: Callable, rates: Any, events: Any, t: Any = None) -> Any:
-        """`function(rates, record, times, grid)` for each path, on a grid fine enough."""
+        """`function(rates, record, times, panels)` for each path, with panels enough."""
         record, times = record_of(events, self.names), None
         if t is not None:
             times = as_float(t, "t", self.dtype)
@@ -219,7 +218,7 @@ class CountingProcess(eqx.Module):
                 first, last = record.since.min(), record.until.max()
                 require(times, "t", lambda t: (t >= first) & (t <= last), "within the window")
         args = rates, record, None if times is None else times.reshape(-1)
-        found = resolved(partial(_masked, function, *args), rates, record)[0]
+        found = with_panels(partial(_masked, function, *args), rates)[0]
         single = isinstance(events, Events) and events.times.ndim == 1
 
         def shaped(x: Array) -> Array:
@@ -241,21 +240,36 @@ class CountingProcess(eqx.Module):
         return self._along(compensated, self._rates(), events, t)
 
 
+def with_panels(run: Callable[[int], Any], rates: history.Rates) -> tuple[Any, int]:
+    """`run(panels)` with more panels while Python sees NaN in its result, and their number."""
+    panels = history.PANELS
+    while not is_traced(found := run(panels)):
+        if not any(np.isnan(x).any() for x in jax.tree.leaves(found)):
+            break
+        if rates.steady or rates.integral is not None or panels >= MOST_PANELS:
+            raise ValueError(
+                "An intensity is negative or not a number along these events, or swings too fast "
+                "to integrate. In the last case give integral=."
+            )
+        panels *= 16
+    return found, panels
+
+
 @partial(jax.jit, static_argnums=(0, 4))
-def _masked(function: Callable, rates: Any, record: Record, times: Any, grid: Grid) -> Any:
+def _masked(function: Callable, rates: Any, record: Record, times: Any, panels: int) -> Any:
     def mask(x: Array) -> Array:
         return jnp.where(record.valid.reshape(-1, *[1] * (x.ndim - 1)), x, jnp.nan)
 
-    return jax.tree.map(mask, function(rates, record, times, grid))
+    return jax.tree.map(mask, function(rates, record, times, panels))
 
 
-def _loglik(rates: Rates, record: Record, _: None, grid: Grid) -> Array:
-    return -history.losses(history.follow(rates, record, grid), record).sum(axis=1)
+def _loglik(rates: Rates, record: Record, _: None, panels: int) -> Array:
+    return -history.losses(history.follow(rates, record, panels), record).sum(axis=1)
 
 
-def _intensity(rates: Rates, record: Record, times: Array, grid: Grid) -> Array:
+def _intensity(rates: Rates, record: Record, times: Array, panels: int) -> Array:
     return history.intensities(rates, record, times)
 
 
-def compensated(rates: Rates, record: Record, times: Array, grid: Grid) -> Array:
-    return history.integral_to(rates, record, history.follow(rates, record, grid), times, grid)
+def compensated(rates: Rates, record: Record, times: Array, panels: int) -> Array:
+    return history.integral_to(rates, record, history.follow(rates, record, panels), times, panels)

@@ -12,9 +12,7 @@ from jax import Array, lax
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.counting import history
 from sokolstat.counting.events import Record, record_of
-from sokolstat.counting.history import Grid
-from sokolstat.counting.process import CountingProcess
-from sokolstat.counting.resolution import resolved
+from sokolstat.counting.process import CountingProcess, with_panels
 
 
 class Rescaling(Report):
@@ -50,7 +48,7 @@ def rescale(process: CountingProcess, record: Record) -> Rescaling:
     from scipy.stats import kstwo
 
     rates = process._rates()
-    steps = resolved(partial(integrals, rates, record), rates, record)[0]
+    steps = with_panels(partial(integrals, rates, record), rates)[0]
     spans, statistic = jax.device_get(distances(steps, record.marks))
     gaps = tuple(x[np.isfinite(x)] for x in spans)
     p_value = kstwo.sf(statistic, np.maximum(list(map(len, gaps)), 1))
@@ -72,5 +70,5 @@ def distances(steps: Array, marks: Array) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnums=2)
-def integrals(rates: history.Rates, record: Record, grid: Grid) -> Array:
-    return history.follow(rates, record, grid).integrals
+def integrals(rates: history.Rates, record: Record, panels: int) -> Array:
+    return history.follow(rates, record, panels).integrals

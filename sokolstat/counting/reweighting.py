@@ -61,11 +61,11 @@ def by_cox(x: Array, counts: Array, cause: Cause) -> Intensity:
     loadings = jnp.stack([jnp.exp(scores), -jnp.ones_like(scores)], axis=1) * cause.exposed[:, None]
     curves = running(steps)
     own = curves[sets.last] - curves[sets.slot]
-    jumps = _jumps(loadings, curves, sets, jnp.exp(scores) * own[:, 0] / own[:, 1])
+    jumps = _jumps(loadings, curves, sets, problem.weights, jnp.exp(scores) * own[:, 0] / own[:, 1])
     return Intensity(loadings, curves, jumps, found.x, found.status)
 
 
-def _jumps(loadings: Array, curves: Array, sets: RiskSets, ratio: Array) -> Array:
+def _jumps(loadings: Array, curves: Array, sets: RiskSets, w: Array, ratio: Array) -> Array:
     """The log weights for starting, given the `ratio` of each row's fitted to the marginal rate.
 
     Where many start at one time, the chance of starting is not the step itself. A row's own step
@@ -74,7 +74,7 @@ def _jumps(loadings: Array, curves: Array, sets: RiskSets, ratio: Array) -> Arra
     own = loadings * (curves[sets.last] - curves[jnp.where(sets.event, sets.slot, sets.last)])
     marginal = -own[:, -1]
     jumps = jnp.log(jnp.expm1(-marginal) / jnp.expm1(-marginal * ratio)) - own.sum(axis=1)
-    return jnp.where(marginal > 0, jumps, 0)
+    return jnp.where((w > 0) & (marginal > 0), jumps, 0)
 
 
 @jax.jit
@@ -92,7 +92,7 @@ def by_aalen(x: Array, counts: Array, cause: Cause, window: Array) -> Intensity:
     # One step is merely a leverage, so the rates are compared over the window.
     near = loadings * (curves[window[1]] - curves[window[0]])
     ratio = jnp.where(sets.event & (w > 0), near[:, :-1].sum(axis=1) / -near[:, -1], 1)
-    jumps, status = _jumps(loadings, curves, sets, ratio), (ratio > 0, Status.BAD_INTENSITY)
+    jumps, status = _jumps(loadings, curves, sets, w, ratio), (ratio > 0, Status.BAD_INTENSITY)
     return Intensity(loadings, curves, jumps, to_user[1:] @ curves[-1, :-1], first_failure(status))
 
 

@@ -13,7 +13,6 @@ from sokolstat.core import frames
 from sokolstat.core.distributions import cutoff
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import probability
-from sokolstat.core.padding import is_padded_form
 from sokolstat.core.parameters import Layout
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.core.status import Status, blank
@@ -187,15 +186,11 @@ def _fit_padded(task: Task, plan: Plan, members: list[np.ndarray], lengths: np.n
 
 def _can_pad(problem: Any, rows: int, size: int) -> bool:
     """Whether the model provably ignores the repeated rows; one that uses `x.mean()` does not."""
-    short, long = (problem.take(np.zeros(length, int)).model for length in (rows, size))
-    # Here the longer model keeps its own numbers, so none may depend on the length.
-    numbers = short.constants[-1], long.constants[-1]
-    programs = short.origin.program.jaxpr, long.origin.program.jaxpr
-    return (
-        not is_traced(numbers)
-        and np.array_equal(*numbers)
-        and is_padded_form(*programs, rows, size)
-    )
+    short, long = (problem.take(np.zeros(length, int)) for length in (rows, size))
+    # Here the longer model keeps its own constants, so none may depend on the length.
+    pairs = zip(short.model.constants, long.model.constants, strict=False)
+    alike = all(a is b or (not is_traced(a, b) and np.array_equal(a, b)) for a, b in pairs)
+    return alike and short.model.padded(rows, size, short.blank, long.x) is not None
 
 
 def fit_groups(task: Task, layout: Layout, groups: Labels, kept: Any, record: int) -> GroupedFit:

@@ -51,6 +51,18 @@ class LeastSquares(NamedTuple):
     def is_plain(self) -> bool:
         return self.noise.loss == "squares" and self.ridge is None
 
+    @property
+    def blank(self) -> jax.ShapeDtypeStruct:
+        """The shape of the parameters."""
+        return jax.ShapeDtypeStruct((self.model.origin.adapter.layout.size,), self.y.dtype)
+
+    def _rounding(self) -> Array:
+        """That of a typical response. A geometric mean is hardly moved by an outlier."""
+        sizes = jnp.abs(lax.stop_gradient(self._weighted(self.y)))
+        counts = lax.stop_gradient(self.multiplicity()) * (sizes > 0)
+        logs = counts * jnp.log(jnp.where(counts > 0, sizes, 1))
+        return jnp.finfo(sizes.dtype).eps * jnp.exp(logs.sum() / jnp.maximum(counts.sum(), 1))
+
     def multiplicity(self) -> Array:
         """How often each entry of y counts."""
         present = jnp.ones_like(self.y) * (1 if self.weights is None else self.weights > 0)
@@ -79,9 +91,7 @@ class LeastSquares(NamedTuple):
 
     def on(self, x: Any, y: Any) -> "LeastSquares":
         """The same model on other data."""
-        caller = self.model.origin.adapter
-        theta = jax.ShapeDtypeStruct((caller.layout.size,), self.y.dtype)
-        return self._replace(model=self.model.restaged(theta, x), x=x, y=y)
+        return self._replace(model=self.model.restaged(self.blank, x), x=x, y=y)
 
     def padded(self) -> "LeastSquares":
         rows, program = self.rows, self.model.origin.program
@@ -93,8 +103,7 @@ class LeastSquares(NamedTuple):
             lambda leaf: extended(leaf, size) if data.has_rows(leaf, rows) else leaf,
             (self.x, self.y, self.weights),
         )
-        theta = jax.ShapeDtypeStruct((self.model.origin.adapter.layout.size,), y.dtype)
-        model = self.model.padded(rows, size, theta, x)
+        model = self.model.padded(rows, size, self.blank, x)
         if model is None or model.result.shape not in (y.shape, ()):
             return self
         rest = self.noise, self.scale, self.ridge, extended(counts, size, 0)
@@ -143,9 +152,8 @@ class LeastSquares(NamedTuple):
         if self.noise.loss == "squares" or self.scale is not None:
             return self
         # A fit that is exact for most rows would otherwise divide by zero.
-        floor = 1e3 * jnp.finfo(theta.dtype).eps * jnp.abs(self._weighted(self.y)).mean()
         scale = median_scale(self.residuals(theta), self.multiplicity())
-        return self._replace(scale=jnp.maximum(scale, floor))
+        return self._replace(scale=jnp.maximum(scale, 1e3 * self._rounding()))
 
     def terms(self, theta: Array) -> Array:
         return self._counted(self.residuals(theta))
@@ -207,12 +215,13 @@ class LeastSquares(NamedTuple):
         if self.noise.loss == "squares" or self.scale is not None:
             return solve(self, start)
 
+        rounding = self._rounding()
+
         def rescale(state: tuple) -> tuple:
             last, scale, _, rounds = state
             found = solve(self._replace(scale=scale), last.x)
             following: Any = self.settled(found.x).scale
-            size = jnp.abs(self._weighted(self.y)).mean() * jnp.finfo(start.dtype).eps
-            moving = jnp.abs(following - scale) > 0.1 * limits.tolerance * scale + 100 * size
+            moving = jnp.abs(following - scale) > 0.1 * limits.tolerance * scale + 100 * rounding
             return found._replace(steps=found.steps + last.steps), following, moving, rounds + 1
 
         def unfinished(state: tuple) -> Array:

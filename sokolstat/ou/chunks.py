@@ -12,6 +12,8 @@ from sokolstat.ou import series
 from sokolstat.ou.roles import Source
 from sokolstat.ou.spacing import require_even_index
 
+TAIL = 64  # rows that inform the missing cells of the last one
+
 
 class Block(NamedTuple):
     """Consecutive rows, of which the first is the last of the block before."""
@@ -30,8 +32,11 @@ class Chunks:
 
     def __iter__(self) -> Iterator[Block]:
         before, held, size, steady = self.rows, np.zeros(0), 0, None
-        self.rows, self.incomplete, self.dates = 0, 0, np.zeros(0)
+        self.rows, self.incomplete = 0, 0
+        self.dates = self.recent = self.ending = np.zeros(0)
         parts = self.source()
+        if hasattr(parts, "collect"):
+            raise ValueError("series must return chunks. For a lazy frame, use collect_batches().")
         if hasattr(parts, "shape"):  # iterating would give its rows or its names
             parts = [parts]
         for values in map(self._table, progress(parts, "chunks")):
@@ -52,6 +57,18 @@ class Chunks:
         if steady is not None and len(steady) and self.rows > series.FEWEST_STEPS:
             series.refuse_steady(block.values[block.complete], steady[0], self.names)
         yield block
+
+    def _remember(self, values: np.ndarray, *, whole: bool) -> None:
+        """Keep the rows up to the last with data, from which a forecast starts."""
+        recent = values if whole or not len(self.recent) else np.vstack([self.recent, values[1:]])
+        if len(seen := np.flatnonzero(~np.isnan(recent).all(axis=1))):
+            self.ending = recent[: seen[-1] + 1][-TAIL:]
+        self.recent = recent[-TAIL:]
+
+    def tail(self) -> np.ndarray:
+        """Two or more rows, which end in the last with data and start at the last complete one."""
+        first = np.flatnonzero(~np.isnan(self.ending).any(axis=1)).max(initial=0)
+        return np.repeat(rows, 2, axis=0) if len(rows := self.ending[first:]) == 1 else rows
 
     def _table(self, part: Any) -> np.ndarray:
         try:
@@ -87,6 +104,7 @@ class Chunks:
             row = self.rows - unread - len(values) + np.flatnonzero(~complete)[places[0, 0]]
             raise ValueError(f"Column {self.names[places[0, 1]]!r} is infinite in row {row}.")
         self.incomplete += np.count_nonzero(~complete[1:])
+        self._remember(values[-1:] if complete[-1] else values, whole=bool(complete[-1]))
         if rest := size - len(values):
             return Block(np.pad(values, ((0, rest), (0, 0))), np.pad(complete, (0, rest)))
         return Block(values, complete)

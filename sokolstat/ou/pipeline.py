@@ -15,7 +15,8 @@ from jax import Array
 from sokolstat.core.status import Status, first_failure, peek
 from sokolstat.ou import select
 from sokolstat.ou.estimates import edge_scores, in_user_units, intercept, last_row, standard_errors
-from sokolstat.ou.noise import diffusion, step_noise
+from sokolstat.ou.missing import complete
+from sokolstat.ou.noise import diffusion, precision, step_noise
 from sokolstat.ou.penalised import Risks, Solutions, path_risks, solve_path
 from sokolstat.ou.problem import Inputs, Problem, impute, pilot, pose, resolved, summarise
 from sokolstat.ou.reduction import Reduced
@@ -42,7 +43,7 @@ class PathPlan:
         problem = pose(summary, inputs._replace(rows=None, key=None))
         if peek(problem.status) == Status.COLLINEAR:
             raise Collinear(problem.nodes.zz.sum(axis=0))
-        return impute(data, problem)
+        return (data, problem) if isinstance(rows, Reduced) else impute(data, problem)
 
     def _path(self, inputs: Inputs, problem: Problem, generous: Array | None) -> tuple:
         solutions, noise, risks = solve_path(problem, inputs.penalties), None, None
@@ -97,6 +98,8 @@ class NetworkPlan(PathPlan):
         errors = select.with_room(run, self.capacity, problem)
         constant = intercept(data, theta, self.fit_mean)
         covariance = diffusion(problem.nodes, theta, problem.rows)
+        if reduced and data.gaps is not None:
+            data = _filled(data, problem, theta, noise)
         parts = errors, constant, covariance, last_row(data, None if reduced else rows.inputs)
         estimates = in_user_units(problem, theta, *parts, self.fit_mean)
 
@@ -119,6 +122,11 @@ class NetworkPlan(PathPlan):
             status=status,
             rule=self.rule,
         )
+
+
+@jax.jit
+def _filled(tail: Transitions, problem: Problem, theta: Array, noise: Array) -> Transitions:
+    return complete(tail, theta, precision(problem.nodes, noise, problem.rows))
 
 
 @jax.jit

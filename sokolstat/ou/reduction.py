@@ -16,14 +16,14 @@ from sokolstat.ou.chunks import Block, Chunks
 from sokolstat.ou.loss import Nodes
 from sokolstat.ou.problem import Inputs, Summary, default_tolerance, pilot, pose
 from sokolstat.ou.steps import Interpolation
-from sokolstat.ou.transitions import Transitions, Units
+from sokolstat.ou.transitions import Gaps, Transitions, Units
 
 
 class Reduced(NamedTuple):
     """All that a fit needs of the rows."""
 
     summary: Summary
-    tail: Transitions  # ends in the last complete row
+    tail: Transitions  # the last rows with data, from a complete one
     spells: volatility.Spells | None = None
 
 
@@ -54,8 +54,10 @@ def _added(sums: _Sums, block: Block, origin: Array) -> _Sums:
     return _Sums(sums.steps + steps, sums.rows + rows)
 
 
-@partial(jax.jit, static_argnums=3)
-def _standardised(sums: _Sums, origin: Array, last: Array, fit_mean: bool) -> Reduced:
+@partial(jax.jit, static_argnums=4)
+def _standardised(
+    sums: _Sums, origin: Array, tail: Array, missing: Array | None, fit_mean: bool
+) -> Reduced:
     p, (count, total, squares) = len(origin), sums.rows
     shift = total / count if fit_mean else -origin
     scale = jnp.sqrt((squares - 2 * shift * total) / count + shift**2)
@@ -67,15 +69,16 @@ def _standardised(sums: _Sums, origin: Array, last: Array, fit_mean: bool) -> Re
     nodes = Nodes(one, one, joint[:, :m, :m], joint[:, -p:, :m], joint[:, -p:, -p:])
     units = Units(origin + shift, scale, none, none, one[0])
     summary = Summary(nodes, steps, units, jnp.ones_like(nodes.yz[0]), 0 * one, jnp.array(True))
-    ending = Block(jnp.stack([last, last]), jnp.ones(2, bool))
-    return Reduced(summary, _transitions(ending, units.centre, scale, fit_mean))
+    ending = Block(jnp.where(jnp.isnan(tail), units.centre, tail), jnp.ones(len(tail), bool))
+    gaps = None if missing is None else Gaps.unfilled(missing, scale.dtype)
+    return Reduced(summary, _transitions(ending, units.centre, scale, fit_mean)._replace(gaps=gaps))
 
 
 def reduce(
     source: Callable[[], Iterable], names: Any, dtype: np.dtype, fit_mean: bool
 ) -> tuple[Reduced, Chunks, int]:
     """One pass over the chunks, which also counts the steps. The unit of time is one step."""
-    chunks, sums, origin, last, steps = Chunks(source, names), None, None, None, 0
+    chunks, sums, origin, steps = Chunks(source, names), None, None, 0
     with full_precision():
         for values, complete in chunks:
             if not len(present := np.flatnonzero(complete)):
@@ -84,10 +87,12 @@ def reduce(
                 origin, p = values[present].mean(axis=0).astype(dtype), values.shape[1]
                 sums = _Sums(*(np.zeros(x, dtype) for x in ((2 * p + 1,) * 2, (3, p))))  # pyright: ignore
             steps += int(np.count_nonzero(complete[1:] & complete[:-1]))
-            last, block = values[present[-1]], Block(values.astype(dtype, copy=False), complete)
+            block = Block(values.astype(dtype, copy=False), complete)
             sums = _added(_finished(sums), block, origin)
         series.require_steps(steps, series.FEWEST_STEPS, chunks.rows)
-        return _standardised(sums, origin, np.asarray(last, dtype), fit_mean), chunks, steps
+        absent = np.isnan(tail := chunks.tail().astype(dtype))
+        missing = series.missing_columns(absent) if absent.any() else None
+        return _standardised(sums, origin, tail, missing, fit_mean), chunks, steps
 
 
 def _finished(sums: Any) -> Any:

@@ -264,7 +264,7 @@ def refuse_steady(values: np.ndarray, column: int, names: tuple) -> NoReturn:
         raise ValueError(f"Column {names[column]!r} is constant. Remove it.")
     raise ValueError(
         f"Column {names[column]!r} has no noise: within a series it is constant or rises evenly "
-        "with time. Remove it, or name it in times=, groups= or inputs=."
+        "with time. Remove it, or in a whole series name it in times=, groups= or inputs=."
     )
 
 
@@ -288,5 +288,10 @@ def _missing_cells(
         f"{counts.sum()} missing cells ({listed}{more}) were integrated out; "
         "the rest of their rows was used. Errors allow for them only roughly."
     )
-    columns = np.sort(np.where(absent, np.arange(len(names)), len(names)), axis=1)
-    return columns[:, : absent.sum(axis=1).max()]
+    return missing_columns(absent)
+
+
+def missing_columns(absent: np.ndarray) -> np.ndarray:
+    """For each row the columns that are absent, padded with their number."""
+    p = absent.shape[1]
+    return np.sort(np.where(absent, np.arange(p), p), axis=1)[:, : absent.sum(axis=1).max()]

@@ -32,6 +32,11 @@ class Gaps(NamedTuple):
     within: Array  # in each row
     across: Array  # of each row with the one before
 
+    @classmethod
+    def unfilled(cls, columns: Array, dtype: jnp.dtype) -> "Gaps":
+        within = jnp.zeros((*columns.shape, columns.shape[1]), dtype)
+        return cls(columns, within, within[1:])
+
 
 class Transitions(NamedTuple):
     values: Array  # (rows, p), with missing cells at their conditional means
@@ -121,10 +126,7 @@ def standardise(rows: Rows, nodes: int, fit_mean: bool) -> tuple[Transitions, Un
     constant = jnp.ones((len(values) - 1, int(fit_mean and rows.cells is None)), values.dtype)
     forcing = jnp.hstack([constant, inputs[:-1], inputs[1:] - inputs[:-1]])
 
-    gaps = None
-    if rows.missing is not None:
-        within = jnp.zeros((*rows.missing.shape, rows.missing.shape[1]), values.dtype)
-        gaps = Gaps(rows.missing, within, within[1:])
+    gaps = None if rows.missing is None else Gaps.unfilled(rows.missing, values.dtype)
     steps = interpolation(lax.stop_gradient(rows.steps), rows.counted, nodes)
     data = Transitions(values, forcing, rows.counted, rows.cells, steps, gaps, rows.size)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sokolstat.core.loops import compiled_method, is_traced
+from sokolstat.core.loops import compiled_method, is_staging, is_traced
 from sokolstat.core.status import Status, first_failure
 from sokolstat.core.table import Data, Names
 from sokolstat.sparse import folds, noise
@@ -49,6 +49,8 @@ class Plan:
 
     def __call__(self, inputs: Inputs) -> Any:
         (data, levels, sigma), asked = inputs[:3], inputs.levels is not None
+        if not is_traced(inputs) and is_staging():  # nothing can be read back to steer the steps
+            return self._whole(inputs)
         design, problem = self._prepare(data, inputs.settings)
         if self.risk and sigma is None:
             sigma = noise.estimate(data, design, self.intercept, self.tall)
@@ -74,6 +76,10 @@ class Plan:
             select=self.select,
         )
         return _best(path, data.x, not asked) if self.single else path
+
+    @compiled_method
+    def _whole(self, inputs: Inputs) -> Any:
+        return self(inputs)
 
     def _cross_validate(self, inputs: Inputs, levels: Array, count: Array) -> tuple[Array, Array]:
         """The mean squared error of prediction. Every step of the fit is repeated in each fold."""

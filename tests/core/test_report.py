@@ -31,4 +31,4 @@ def test_every_status_has_a_cause_and_its_error_pickles():
 
 def test_a_narrow_interval_keeps_the_digits_that_tell_its_ends_apart():
     text = repr(Table(estimate=[29.00031], se=[0.0014], lower=[28.99757], upper=[29.00305]))
-    assert text.split()[-4:] == ["29.0003", "0.0014", "28.9976", "29.003"]
+    assert text.split()[-4:] == ["29.0003", "0.0014", "28.9976", "29.0031"]

@@ -281,6 +281,21 @@ def test_narrow_pulses_are_integrated(period, width):
     assert_allclose(fit.params, 1 / area - 0.01, rtol=1e-6)
 
 
+@pytest.mark.slow
+def test_a_pulse_is_found_after_events_on_a_background_and_when_traced():
+    def bump(t):
+        return jnp.exp(-(((t - 333.3) / 0.05) ** 2) / 2) / (0.05 * (2 * np.pi) ** 0.5)
+
+    def loglik(size):
+        def intensity(t, n):
+            return 2 + jnp.sin(2 * np.pi * t / 100) + size * (n >= 2) * bump(t)
+
+        return CountingProcess(intensity).loglik(Events([100.0, 200.0], end=1000))
+
+    for function in loglik, jax.jit(loglik):
+        assert_allclose(function(0.1), 2 * np.log(2) - 2000.1, rtol=1e-9)
+
+
 def test_the_parallel_form_of_the_excitation_is_the_sequential_one():
     rng = np.random.default_rng(0)
     moved = rng.random(50) < 0.7

@@ -157,7 +157,7 @@ def test_edges_of_curves():
     assert_allclose(empty.estimate, [1 / 3, 5 / 6])
     late = aalen([0, 1, 1, 1], stop=[1, 2, 3, 4], event=[1, 1, 0, 0])
     assert_allclose(late.estimate, [[1, -1]] * 2)
-    assert "At 1 event times from 2 to 2" in late.summary()
+    assert "At 1 event time from 2 to 2" in late.summary()
 
 
 @pytest.mark.parametrize(

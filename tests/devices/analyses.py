@@ -90,7 +90,9 @@ def main(count, rank=None, port=None):
         with jax.set_mesh(x.sharding.mesh):
             fit = ss.nls(curve, x, y, START)
             found["residuals stay spread"] = fit.residuals.sharding.spec[0] == "rows"
+            found["replicates in a mesh"] = replicates().tolist()
             found["gradient"] = np.asarray(jax.grad(slope)(y, x))[:5].tolist()
+        found["bootstrap"] = np.asarray(fit.bootstrap(jax.random.key(0), 2)).tolist()
     else:
         data = spread(AxisType.Explicit)
         assert not data[0].is_fully_addressable

@@ -11,6 +11,7 @@ import jax
 import pytest
 from numpy.testing import assert_allclose
 
+import sokolstat as ss
 from tests.devices import analyses
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharding")]
@@ -45,6 +46,9 @@ def test_four_devices_exchange_only_small_sums(expected):
     for analyse in analyses.ANALYSES:
         assert found[f"{analyse.__name__} exchanges"] <= 64
     assert found["residuals stay spread"]
+    assert_allclose(found["replicates in a mesh"], expected["replicates"], rtol=1e-7)
+    fit = ss.nls(analyses.curve, analyses.X, analyses.Y, analyses.START)
+    assert_allclose(found["bootstrap"], fit.bootstrap(jax.random.key(0), 2), rtol=1e-7)
     assert_allclose(found["gradient"], jax.grad(analyses.slope)(analyses.Y, analyses.X)[:5])
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.linalg import expm
 
 import sokolstat as ss
 from sokolstat.ou import chunks, reading
@@ -108,3 +109,23 @@ def _with(row, column, value):
 def test_bad_chunks_are_named(series, options, message):
     with pytest.raises(ValueError, match=message):
         ss.ou.fit(series, 0.5, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [np.s_[-3:], np.s_[-70:]])
+def test_a_forecast_starts_from_the_last_row_with_data(rows):
+    series = np.vstack([_with(rows, 0, np.nan), np.full((50, 3), np.nan)])
+    net = ss.ou.fit(lambda: np.array_split(series, 9), 0.5)
+    assert_allclose(net.last[1:], SERIES[-1, 1:])
+    # Kalman's filter under the fitted model, from the last complete row.
+    carry, noise = (
+        expm(0.5 * np.asarray(net.drift)),
+        np.asarray(net.model.moments(net.mean, 0.5)[1]),
+    )
+    mean, cov = SERIES[rows.start - 1], np.zeros((3, 3))
+    for row in SERIES[rows]:
+        mean, cov = net.mean + carry @ (mean - net.mean), carry @ cov @ carry.T + noise
+        gain = cov[:, 1:] @ np.linalg.inv(cov[1:, 1:])
+        mean, cov = mean + gain @ (row - mean)[1:], cov - gain @ cov[1:]
+    assert abs(net.last[0] - mean[0]) < 0.1 * cov[0, 0] ** 0.5
+    assert_allclose(net.ending.covariance[0, 0], cov[0, 0], rtol=0.1)

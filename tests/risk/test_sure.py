@@ -174,7 +174,8 @@ def test_a_tree_outside_jax_is_measured_by_perturbation_alone():
         for k, y in enumerate(draws(mean, 150))
     ]
     assert_mean([one.df for one in found], truth.df, 0.05)
-    assert truth.df > 12 and found[0].divergence is None and truth.gap is None
+    assert abs(truth.df - 12.23) < 3 * truth.df_se < 1  # from 10,000 runs in NumPy
+    assert found[0].divergence is None and truth.gap is None
     with pytest.raises(ValueError, match="needs a key"):
         ss.sure(tree, mean, 1.0, continuous=True)
     with pytest.raises(ValueError, match="cannot differentiate"):
