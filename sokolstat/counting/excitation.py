@@ -25,6 +25,7 @@ from sokolstat.core.report import Summary
 from sokolstat.core.status import FitError, first_failure
 from sokolstat.counting.events import Events, Record, as_paths, record_of
 from sokolstat.counting.fitting import EventLikelihood, ProcessFit, weights_of
+from sokolstat.counting.inversion import Inversion
 from sokolstat.counting.process import CountingProcess
 from sokolstat.estimation import calling
 from sokolstat.estimation.fitting import Task
@@ -92,6 +93,9 @@ class Hawkes(CountingProcess):
             integral=Partial(_integral, params),
             dtype=dtype,
         )
+
+    def _sampler(self) -> Inversion:
+        return Inversion(self.baseline, self.branching, self.decay)
 
     @property
     def spectral_radius(self) -> float:

@@ -19,7 +19,7 @@ from sokolstat.core.options import count, levels_of
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.report import Table
 from sokolstat.core.status import FitError, Status
-from sokolstat.counting import growth, thinning
+from sokolstat.counting import growth
 from sokolstat.counting.excitation import Hawkes
 from sokolstat.counting.process import CountingProcess, Vector
 from sokolstat.sde import OrnsteinUhlenbeck
@@ -236,8 +236,8 @@ def non_explosion(
     explosion. It is evidence, and no proof.
     """
     caps, paths = levels_of(caps, "caps", float).astype(int), count(paths, "paths", 1)
-    inputs = process._simulation(0.0, end, key, paths)
-    counts, status = map(np.asarray, thinning.count_events(*inputs, caps.max()))
+    sampler, *inputs = process._simulation(0.0, end, key, paths)
+    counts, status = map(np.asarray, sampler.count_events(*inputs, caps.max()))
     exploded = status == Status.TOO_MANY_EVENTS
     if failure := status[~exploded].max(initial=0):
         raise FitError(Status(int(failure)), None)

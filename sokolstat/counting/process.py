@@ -18,9 +18,10 @@ from sokolstat.core.options import count, require_key
 from sokolstat.core.precision import as_float, require, working_dtype
 from sokolstat.core.report import assembled
 from sokolstat.core.staging import Staged, require_in_range, stage
-from sokolstat.core.status import FitError, Status, blank, peek
-from sokolstat.counting import history, thinning
+from sokolstat.core.status import FitError, Status, blank, first_failure, peek
+from sokolstat.counting import history
 from sokolstat.counting.events import Events, Record, read_window, record_of
+from sokolstat.counting.thinning import Thinning
 
 TRACED_CAPACITY = 1024
 MOST_EVENTS = 10**7  # in one path
@@ -145,7 +146,7 @@ class CountingProcess(eqx.Module):
         self.state = _arrays(state, lambda x: as_float(x, "state", self.dtype))
 
     def __check_init__(self) -> None:
-        self._rates()
+        self._sampler()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.names)} types)"
@@ -161,11 +162,14 @@ class CountingProcess(eqx.Module):
             self.bound and stage(self.bound, _bound, t, state),  # pyright: ignore
         )
 
+    def _sampler(self) -> Any:
+        return Thinning(self._rates())
+
     def _simulation(self, start: Any, end: Any, key: Array, paths: int) -> tuple:
         require_key(key, "A simulation")
         if self.bound is None and not self._rates().steady:
             raise ValueError("The intensity depends on t, so simulation needs bound=.")
-        inputs = self._rates(), read_window(start, end, self.dtype), jax.random.split(key, paths)
+        inputs = self._sampler(), read_window(start, end, self.dtype), jax.random.split(key, paths)
         return without_derivative(_WHOLE, inputs) if is_traced(inputs) else inputs
 
     def simulate(
@@ -186,24 +190,25 @@ class CountingProcess(eqx.Module):
                 million, and a traced one for 1,024.
         """
         size = 1 if paths is None else count(paths, "paths", 1)
-        inputs = self._simulation(start, end, key, size)
-        if capacity is None and not is_traced(inputs):
+        sampler, window, keys = self._simulation(start, end, key, size)
+        if capacity is None and not is_traced(sampler, window, keys):
             most = min(MOST_EVENTS, MOST_SLOTS // size)
             # A first few paths find an explosion before all have to reach the limit.
-            for keys in (inputs[2][j : j + 1] for j in range(min(size - 1, 8))):
-                if (needed := int(thinning.count_events(*inputs[:2], keys, most)[0][0])) > most:
+            for one in (keys[j : j + 1] for j in range(min(size - 1, 8))):
+                if (needed := int(sampler.count_events(window, one, most)[0][0])) > most:
                     break
             else:
-                needed = int(np.max(thinning.count_events(*inputs, most)[0]))
+                needed = int(np.asarray(sampler.count_events(window, keys, most)[0]).max())
             capacity = roomy(needed, 1 if needed < 4096 else 4) if needed <= most else 16
         capacity = count(TRACED_CAPACITY if capacity is None else capacity, "capacity", 1)
-        times, marks, status = thinning.draw_events(*inputs, capacity)
+        times, marks, status = sampler.draw_events(window, keys, capacity)
+        status = _joint_status(window, status)
         if not is_traced(times):
             times, marks = np.asarray(times), np.asarray(marks)
             used = np.isfinite(times).any(axis=0)
             times, marks = times[:, used], marks[:, used]
         times, marks = (x[0] if paths is None else x for x in (times, marks))
-        fields = dict(zip(("start", "end"), inputs[1], strict=True), names=self.names)
+        fields = dict(zip(("start", "end"), window, strict=True), names=self.names)
         events = assembled(Events, fields | {"times": times, "marks": marks, "status": status})
         if throw and (failure := peek(status)):
             raise FitError(failure, events)
@@ -238,6 +243,11 @@ class CountingProcess(eqx.Module):
     def compensator(self, events: Any, t: Any) -> Array:
         """The integral of each rate up to the times `t`. The counts less it are martingales."""
         return self._along(compensated, self._rates(), events, t)
+
+
+@jax.jit
+def _joint_status(window: tuple, statuses: Array) -> Array:
+    return first_failure((window[0] < window[1], Status.BAD_INPUT), statuses.max())
 
 
 def with_panels(run: Callable[[int], Any], rates: history.Rates) -> tuple[Any, int]:

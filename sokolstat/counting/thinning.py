@@ -61,41 +61,44 @@ def _next_event(rates: Any, end: Array, walker: Walker) -> Walker:
     return found._replace(state=choose(found.mark >= 0, updated, found.state))
 
 
-@jax.jit
-def count_events(rates: Any, window: tuple, keys: Array, most: Array) -> tuple[Array, Array]:
-    """How many events each path has, up to one more than `most`, and its status."""
+class Thinning(NamedTuple):
+    rates: Any
 
-    def path(key: Array) -> tuple[Array, Array]:
-        def advance(carry: tuple[Walker, Array]) -> tuple[Walker, Array]:
-            walker = _next_event(rates, window[1], carry[0])
-            return walker, carry[1] + (walker.mark >= 0)
+    @jax.jit
+    def count_events(self, window: tuple, keys: Array, most: Array) -> tuple[Array, Array]:
+        """How many events each path has, up to one more than `most`, and its status."""
 
-        def going(carry: tuple[Walker, Array]) -> Array:
-            return (carry[0].mark >= 0) & (carry[0].status == 0) & (carry[1] <= most)
+        def path(key: Array) -> tuple[Array, Array]:
+            def advance(carry: tuple[Walker, Array]) -> tuple[Walker, Array]:
+                walker = _next_event(self.rates, window[1], carry[0])
+                return walker, carry[1] + (walker.mark >= 0)
 
-        walker, count = lax.while_loop(going, advance, (_begin(rates, window, key), jnp.array(0)))
-        return count, walker.status
+            def going(carry: tuple[Walker, Array]) -> Array:
+                return (carry[0].mark >= 0) & (carry[0].status == 0) & (carry[1] <= most)
 
-    return _over(path, keys)
+            walker, count = lax.while_loop(
+                going, advance, (_begin(self.rates, window, key), jnp.array(0))
+            )
+            return count, walker.status
 
+        return _over(path, keys)
 
-@partial(jax.jit, static_argnums=3)
-def draw_events(
-    rates: Any, window: tuple, keys: Array, capacity: int
-) -> tuple[Array, Array, Array]:
-    """The same paths' times and marks, and their joint status."""
+    @partial(jax.jit, static_argnums=3)
+    def draw_events(self, window: tuple, keys: Array, capacity: int) -> tuple[Array, Array, Array]:
+        """The same paths' times, marks and status."""
 
-    def path(key: Array) -> tuple[Array, Array, Array]:
-        def advance(walker: Walker, _: None) -> tuple[Walker, tuple[Array, Array]]:
-            walker = _next_event(rates, window[1], walker)
-            return walker, (jnp.where(walker.mark >= 0, walker.t, jnp.inf), walker.mark)
+        def path(key: Array) -> tuple[Array, Array, Array]:
+            def advance(walker: Walker, _: None) -> tuple[Walker, tuple[Array, Array]]:
+                walker = _next_event(self.rates, window[1], walker)
+                return walker, (jnp.where(walker.mark >= 0, walker.t, jnp.inf), walker.mark)
 
-        last, (times, marks) = lax.scan(advance, _begin(rates, window, key), length=capacity + 1)
-        status = first_failure(last.status, (last.mark < 0, Status.TOO_MANY_EVENTS))
-        return times[:-1], jnp.maximum(marks[:-1], 0), status
+            last, (times, marks) = lax.scan(
+                advance, _begin(self.rates, window, key), length=capacity + 1
+            )
+            status = first_failure(last.status, (last.mark < 0, Status.TOO_MANY_EVENTS))
+            return times[:-1], jnp.maximum(marks[:-1], 0), status
 
-    times, marks, status = _over(path, keys)
-    return times, marks, first_failure((window[0] < window[1], Status.BAD_INPUT), status.max())
+        return _over(path, keys)
 
 
 def _over(path: Any, keys: Array) -> Any:

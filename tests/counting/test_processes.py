@@ -53,6 +53,18 @@ def test_simulated_rates_are_the_stationary_ones():
     )
 
 
+def test_inversion_and_thinning_draw_from_one_law():
+    by_hand = written({"baseline": MU, "branching": K, "decay": DECAY})
+    ours, theirs = (x.simulate(13.0, start=10.0, paths=4000, key=KEY) for x in (HAWKES, by_hand))
+    for measure in (lambda x: x.counts[:, 0], lambda x: x.counts[:, 1], lambda x: x.times[:, 2]):
+        assert stats.ks_2samp(measure(ours), measure(theirs)).pvalue > 0.01
+    long = HAWKES.simulate(5000.0, key=KEY)
+    assert counting.time_rescaling(HAWKES, long).p_value > 0.01
+    assert np.array_equal(long.times, HAWKES.simulate(5000.0, key=KEY, capacity=30_000).times)
+    assert not Hawkes(0.0, 0.5, 1.0).simulate(9.0, key=KEY).counts.any()
+    assert not jax.jit(lambda b: Hawkes(1.0, b, 1.0).simulate(9.0, key=KEY).ok)(-0.5)
+
+
 def test_likelihoods_equal_the_double_sum_with_ties_in_any_order():
     simulated = HAWKES.simulate(200.0, key=KEY)
     times, marks = simulated.times.round(1)[::-1], simulated.marks[::-1]
@@ -127,6 +139,8 @@ def test_a_bound_with_a_horizon_gives_the_exact_law():
         (CountingProcess(lambda t, n: 9.5 - 10 * n), {}, "BAD_INTENSITY"),
         (CountingProcess(lambda t, n: 99.0), {"capacity": 16}, "TOO_MANY_EVENTS"),
         (CountingProcess(lambda t, n: jnp.exp(n)), {}, "TOO_MANY_EVENTS"),
+        (Hawkes(9.0, 0.5, 1.0), {"capacity": 16}, "TOO_MANY_EVENTS"),
+        (Hawkes(1.0, 9.0, 9.0), {}, "TOO_MANY_EVENTS"),
     ],
 )
 def test_a_simulation_never_truncates_silently(process, options, status):
