@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tqdm.auto
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import sokolstat as ss
@@ -137,11 +138,6 @@ def test_a_nan_beside_a_good_fit_is_a_failure():
     assert runs.status.tolist() == [0, ss.Status.NOT_FINITE]
 
 
-def test_numpy_s_draws_are_refused():
-    with pytest.raises(ValueError, match="ignores its key"):
-        ss.replicate(lambda key: np.random.default_rng().normal(), 4, key=KEY)
-
-
 def test_any_result_has_columns():
     runs = ss.replicate(lambda key: {"fit": ss.ols(X, noisy(key))}, 3, key=KEY)
     assert_allclose(runs.to_frame()["fit.coef[0]"], runs.values["fit"].coef[:, 0])
@@ -157,3 +153,32 @@ def test_items_as_users_hold_them():
 def test_no_kind_of_key_feels_the_chunks():
     key = jax.random.key(3, impl="rbg")
     assert_allclose(*(ss.replicate(noisy, 4, key=key, chunk=size).values for size in (1, 2)))
+
+
+def test_a_function_may_close_over_a_key():
+    outer = jax.random.key(1)
+    runs = ss.replicate(lambda i: jax.random.normal(jax.random.fold_in(outer, i)), np.arange(3))
+    assert_allclose(runs[2], jax.random.normal(jax.random.fold_in(outer, 2)))
+
+
+@pytest.mark.parametrize(
+    ("function", "over", "keyed", "message"),
+    [
+        (lambda x: x + np.random.default_rng().normal(size=3), np.ones(4), False, "would share"),
+        (lambda key: jax.random.normal(key) + np.random.normal(), 4, True, "would share"),
+        (lambda key: 2.0, 4, True, "ignores its key"),
+        (lambda n, key: jax.random.normal(key, (n,)), np.arange(4), True, "size cannot vary"),
+    ],
+)
+def test_what_cannot_vary_between_runs_is_refused(function, over, keyed, message):
+    with pytest.raises(ValueError, match=message):
+        ss.replicate(function, over, key=jax.random.key(0) if keyed else None)
+
+
+@pytest.mark.filterwarnings("error")
+def test_infinite_results_are_counted_and_the_rest_drawn():
+    runs = ss.replicate(lambda x: {"limit": 1 / x}, np.arange(10.0))
+    assert runs.summary().table["97.5%"][0] == np.inf
+    assert "infinite in 1 run" in str(runs.summary())
+    [axes] = ss.plot(runs, figure=Figure()).axes
+    assert sum(bar.get_height() for bar in axes.patches) == 9

@@ -24,13 +24,17 @@ def _ols(*shape):
     return Job(size, X, lambda X: ss.ols(X, y).se, peers)
 
 
-@case("ridge", *SIZES, (140, 2300))
-def _ridge(*shape):
+def _ridge(known, *shape):
     from sklearn.linear_model import RidgeCV
 
-    size, X, y, _ = _table(*shape)
+    size, X, y, sigma = _table(*shape)
+    ours = partial(ss.ridge, y=y, sigma=sigma if known else None)
     peers = {"`RidgeCV`": lambda X: RidgeCV(np.geomspace(1e-3, 1e5, 100)).fit(X, y).coef_}
-    return Job(size, X, lambda X: ss.ridge(X, y).coef, peers, gap=None)
+    return Job(size, X, lambda X: ours(X).coef, peers, () if known else Job.ways, None)
+
+
+case("ridge", *SIZES, (140, 2300))(partial(_ridge, False))
+case("ridge with known noise", (140, 2300))(partial(_ridge, True))
 
 
 @case("ridge_path", *SIZES)

@@ -84,8 +84,8 @@ def _pairs(count):
 @case("nuisance.eliminate", 2.0)
 def _eliminate(high):
     def ours(high):
-        members = [lambda psi, lam, y, k=k: -jnp.expm1(-lam * psi**k * y) for k in (1, -1)]
-        return str(ss.nuisance.eliminate(*members, psi=(0.5, float(high)), nuisance=(0.5, 4)))
+        members = [lambda psi, phi, y, k=k: -jnp.expm1(-phi * psi**k * y) for k in (1, -1)]
+        return str(ss.nuisance.eliminate(*members, psi=(0.5, float(high)), phi=(0.5, 4)))
 
     return Job("exponential pairs", np.array(high), ours, ways=())
 

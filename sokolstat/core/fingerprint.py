@@ -71,7 +71,8 @@ def _value(x: Any, depth: int) -> Hashable:
     elif kind is functools.partial:
         parts = x.func, x.args, x.keywords
     elif isinstance(x, np.ndarray | np.generic | jax.Array):
-        if x.size > _SMALL or x.dtype.kind not in "biuf" or np.ma.isMA(x):
+        # A random key's type has no kind.
+        if x.size > _SMALL or getattr(x.dtype, "kind", "u") not in "biuf" or np.ma.isMA(x):
             raise _Unknown
         return kind, _contents(x)
     elif isinstance(x, jax.custom_jvp | jax.custom_vjp):
@@ -89,9 +90,17 @@ def _contents(array: Any) -> Hashable:
     if isinstance(array, Tracer):
         return object()
     if jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
+        with jax.ensure_compile_time_eval():
+            array = jax.random.key_data(array)
     array = np.asarray(array)
     return array.dtype, array.shape, array.tobytes()
+
+
+def of_numbers(closed: ClosedJaxpr) -> list:
+    """The constants that Python can see, and the numbers in the outermost equations."""
+    atoms = [x for step in closed.jaxpr.eqns for x in step.invars] + list(closed.jaxpr.outvars)
+    values = *closed.consts, *(x.val for x in atoms if isinstance(x, Literal))
+    return [_contents(x) for x in values if not isinstance(x, Tracer)]
 
 
 def of_closed(closed: ClosedJaxpr, rules: list) -> Hashable:

@@ -259,12 +259,23 @@ def is_categorical(column: np.ndarray) -> bool:
     return "categorical" in (column.dtype.metadata or {}) or is_text(column)
 
 
+def require_uncoded(column: np.ndarray, name: str, hint: str = "") -> None:
+    """Refuse categories that are labelled by numbers, which would be taken for a quantity."""
+    if is_categorical(column) and not is_text(column):
+        raise ValueError(
+            f"{name} is categorical. Code it as dummies, or convert it to numbers.{hint}"
+        )
+
+
 def numbers(column: np.ndarray, name: str, hint: str = "") -> np.ndarray:
     """The column as float64. Text is refused, even where it spells a number."""
     if is_text(column) and len(column):
         texts = [(row, x) for row, x in enumerate(column.tolist()) if isinstance(x, str | bytes)]
         row, text = next(((row, x) for row, x in texts if not _spells_number(x)), texts[0])
-        raise ValueError(f"{name} holds text: {text!r} in row {row}. Convert it to numbers.{hint}")
+        fix = "Convert it to numbers" + (
+            "." if _spells_number(text) else ", with dummies for categories."
+        )
+        raise ValueError(f"{name} holds text: {text!r} in row {row}. {fix}{hint}")
     if column.dtype == object:
         column = np.where([_is_missing(x) for x in column], np.nan, column)
         if odd := {kind for kind in set(map(type, column)) if not _is_real(kind)}:

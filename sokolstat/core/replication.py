@@ -11,19 +11,20 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from jax.tree_util import Partial
 
-from sokolstat.core import frames
+from sokolstat.core import fingerprint, frames
 from sokolstat.core.batching import key_at, run_all, run_traced
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, require_key, require_room
 from sokolstat.core.parameters import path_name
 from sokolstat.core.precision import as_float
-from sokolstat.core.report import Report, Summary, Table, labels
+from sokolstat.core.report import Report, Summary, Table, counted, labels
 from sokolstat.core.staging import Staged, stage
 from sokolstat.core.status import STATUS_TAG, Status, first_failure
 
 _PROPERTIES = "params", "psi", "effects"
 _ESTIMATES = (*_PROPERTIES, "coef", "coefs", "covariance", "drift", "drifts", "estimate", "p_value")
 _ESTIMATES += "risk", "statistic", "unmixing", "values"
+_ONCE = "It is compiled once for all of them, so draw with jax.random and not with NumPy."
 
 
 def _is_result(node: Any) -> bool:
@@ -59,7 +60,7 @@ class Replicates(Report):
         failed = "" if is_traced(self) else f", {np.count_nonzero(self.status)} failed"
         return f"Replicates({len(self)} runs{failed})"
 
-    def _columns(self) -> dict[str, np.ndarray]:
+    def columns(self) -> dict[str, np.ndarray]:
         """Each number that a run returned. A result gives its main estimates."""
         if is_traced(self) or self.status.ndim != 1:
             raise ValueError("This needs finished runs, not a batch of them or traced ones.")
@@ -76,25 +77,29 @@ class Replicates(Report):
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """A row for each run."""
-        columns, names = self._columns(), labels(status.name for status in sorted(Status))
+        columns, names = self.columns(), labels(status.name for status in sorted(Status))
         key = "run status" if "status" in columns else "status"
         return Table(**columns, **{key: names[np.asarray(self.status)]}).to_frame(backend)
 
     def summary(self) -> Summary:
-        columns, ok = self._columns(), np.asarray(self.ok)
+        columns, ok = self.columns(), np.asarray(self.ok)
         kept = np.array([x[ok] for x in columns.values()], float).reshape(len(columns), ok.sum())
         if ok.sum() < 2:
             kept = np.full((len(columns), 2), np.nan)
-        spread, limits = kept.std(axis=1, ddof=1), np.quantile(kept, [0.025, 0.975], axis=1)
+        limits = np.quantile(kept, [0.025, 0.975], axis=1, method="inverted_cdf")
+        with np.errstate(invalid="ignore"):
+            mean, spread = kept.mean(axis=1), kept.std(axis=1, ddof=1)
         table = Table(
             name=labels(columns),
-            mean=kept.mean(axis=1),
+            mean=mean,
             mean_se=spread / kept.shape[1] ** 0.5,
             sd=spread,
             **{"2.5%": limits[0], "97.5%": limits[1]},
         )
         failures = zip(*np.unique(np.asarray(self.status)[~ok], return_counts=True), strict=True)
         notes = [f"Left out {n} with {Status(k).name}. {Status(k).cause}" for k, n in failures]
+        infinite = zip(columns, np.isinf(kept).sum(axis=1), strict=True)
+        notes += [f"{name} is infinite in {counted(n, 'run')}." for name, n in infinite if n]
         return Summary("Replicates", [f"{ok.sum()} of {len(ok)} runs succeeded."], table, notes)
 
 
@@ -111,7 +116,7 @@ class _Run:
 
         index, *given = item
         args = given if key is None else [*given, key_at(key, index)]
-        (closed, shapes), tag = jax.make_jaxpr(run, return_shape=True)(*args), {"name": STATUS_TAG}
+        (closed, shapes), tag = _traced(run, args), {"name": STATUS_TAG}
         _require_sound(closed.jaxpr, keyed=not given)
         program, size = closed.jaxpr, len(closed.jaxpr.outvars)
         tagged = [
@@ -127,15 +132,29 @@ class _Run:
         return Replicates(values, first_failure(*map(jnp.max, statuses), *numbers))
 
 
+def _traced(run: Callable, args: list) -> tuple[ClosedJaxpr, Any]:
+    """The program and its results' shapes. Numbers that differ in a second trace were drawn."""
+    try:
+        first, second = (
+            jax.make_jaxpr(lambda *args: run(*args), return_shape=True)(*args) for _ in range(2)
+        )
+    except TypeError as error:
+        if "Shapes must be" not in str(error):
+            raise
+        raise ValueError(
+            "A size cannot vary between runs. Call replicate once for each."
+        ) from error
+    if fingerprint.of_numbers(first[0]) != fingerprint.of_numbers(second[0]):
+        raise ValueError(f"The function draws numbers that all runs would share. {_ONCE}")
+    return first
+
+
 def _require_sound(program: Jaxpr, *, keyed: bool) -> None:
     types: Any = [x.aval for x in program.outvars]
     if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in types):
         raise ValueError("The function must return numbers. For a key, use jax.random.key_data.")
     if keyed and not any(x is program.invars[0] for step in program.eqns for x in step.invars):
-        raise ValueError(
-            "The function ignores its key, so every run would be the same. It is traced only once: "
-            "draw with jax.random, and not with NumPy."
-        )
+        raise ValueError(f"The function ignores its key, so every run would be the same. {_ONCE}")
 
 
 def _slim(node: Any) -> Any:

@@ -174,6 +174,12 @@ class Fit(Report):
             raise ValueError(f"This needs a successful fit. {status.cause}")
 
 
+def listed(items: Any, most: int = 8) -> str:
+    items = list(items)
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
+
+
 def counted(count: Any, noun: str) -> str:
     return f"{count} {noun}{'s' * bool(count != 1)}"
 

@@ -38,10 +38,7 @@ def column_names(names: Names, size: int) -> tuple:
 def read_columns(X: Any, dtype: Any) -> tuple[Any, Names]:
     table = frames.columns(X, "X")
     for key, column in (table or {}).items():
-        if frames.is_categorical(column) and not frames.is_text(column):
-            raise ValueError(
-                f"X[{key!r}] is categorical. Code it as dummies, or convert it to numbers."
-            )
+        frames.require_uncoded(column, f"X[{key!r}]")
     x = X if table is None else frames.matrix(table, "X")
     x = x if isinstance(x, jax.Array) and x.dtype == dtype else as_float(x, "X", dtype)
     if x.ndim not in (1, 2):
@@ -53,6 +50,8 @@ def read_columns(X: Any, dtype: Any) -> tuple[Any, Names]:
 
 def read_column(values: Any, name: str, X: Any, rows: int) -> Any:
     """One entry for each row of X."""
+    if isinstance(values, str):
+        raise ValueError(f"{name} must be a column and not its name, as in frame[{values!r}].")
     frames.require_aligned(frames.index(X), "X", values, name)
     if not isinstance(values, jax.Array) and not is_traced(values):
         single = getattr(values, "shape", ())[1:] == (1,) and isinstance(values, np.ndarray)
@@ -101,6 +100,8 @@ def for_columns(values: Any, names: Names, size: int, name: str, dtype: Any) -> 
 
 def like_training(X: Any, names: Names, size: int, dtype: Any) -> Any:
     """New rows, with the columns in the order of the fit."""
+    if names and getattr(X, "ndim", 0) == 1 and set(frames.row_labels(X) or ()) >= set(names):
+        X = X.to_frame().T.infer_objects()  # one row of a pandas frame
     table = frames.columns(X, "X")
     if table is not None and names is not None:
         keys = list(table)

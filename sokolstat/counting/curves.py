@@ -81,6 +81,21 @@ class Curves(Fit):
         numbers: Any = jax.device_put((estimate, se, *self._limits(estimate, se, level), level))
         return Interval(*numbers, title=self.title)
 
+    def quantile(self, share: Any = 0.5, level: Any = 0.95) -> Table:
+        """When survival first falls to `1 - share`, and when its limits do; infinite if never."""
+        if not self.survival:
+            raise ValueError("Only a survival curve has quantiles.")
+        share = as_float(share, "share", float).reshape(-1)
+        require(share, "share", lambda x: (x > 0) & (x < 1), "between 0 and 1")
+        found, ends = self.at(self.times, level), np.append(self.times, np.inf)
+
+        def reached(curve: Array) -> np.ndarray:
+            below = np.append(curve, 0) <= 1 - share[:, None] + np.finfo(curve.dtype).eps ** 0.75
+            return ends[below.argmax(axis=1)]
+
+        time, lower, upper = map(reached, (found.estimate, found.lower, found.upper))
+        return Table(share=share, time=time, lower=lower, upper=upper)
+
     def _limits(self, estimate: Any, se: Any, level: Any) -> tuple[Any, Any]:
         xp: Any = jnp if is_traced(estimate, se, z := ndtri((1 + level) / 2)) else np
         half = xp.asarray(z, se.dtype) * se
@@ -108,4 +123,8 @@ class Curves(Fit):
                 f"At {counted(len(skipped), 'event time')} from {skipped[0]:.4g} to "
                 f"{skipped[-1]:.4g}, those at risk do not determine the step, so it is left out."
             )
-        return Summary(self.title, [f"{counted(len(times), 'event time')}."], table, notes)
+        facts = [f"{counted(len(times), 'event time')}."]
+        if self.survival and (median := self.quantile())["time"][0] < np.inf:
+            time, lower, upper = (median[key][0] for key in ("time", "lower", "upper"))
+            facts.append(f"The median is {time:.4g}, with limits {lower:.4g} and {upper:.4g}.")
+        return Summary(self.title, facts, table, notes)

@@ -19,6 +19,8 @@ from sokolstat.core.report import Fit, Summary, Table, changed, labels
 from sokolstat.core.status import Status, first_failure
 from sokolstat.counting.intervals import refuse_rows, undated
 
+FEW = 20  # events, which may all come late by chance
+
 
 class Events(Fit):
     """Events of several types in the window from `start` to `end`.
@@ -28,6 +30,7 @@ class Events(Fit):
     Args:
         times: in any order, with ties allowed; or a dictionary of each type's times.
         marks: each event's type, as a label or a position among the `names`.
+        start: by default zero, unless the events make that doubtful.
         names: the types; by default the sorted labels.
     """
 
@@ -44,7 +47,7 @@ class Events(Fit):
         marks: Any = None,
         *,
         end: Any,
-        start: Any = 0.0,
+        start: Any = None,
         names: Any = None,
         dtype: DTypeLike | None = None,
     ) -> None:
@@ -60,7 +63,9 @@ class Events(Fit):
         if by_name:
             marks, names = _marks(marks, names, len(times))
         self.names = distinct_names(names)
-        self.start, self.end = read_window(start, end, dtype)
+        self.start, self.end = read_window(0.0 if start is None else start, end, dtype)
+        if start is None and len(times) > FEW and not is_traced(times, self.end):
+            _require_early(np.asarray(times).min(), self.end)
         refuse_rows(times != times, "times is missing in {}.")
         outside = (times < self.start) | (times > self.end)
         refuse_rows(outside, "times is outside the window from start to end in {}.")
@@ -108,6 +113,15 @@ def _column(values: Any, name: str, dtype: np.dtype) -> Any:
     if (values := as_float(values, name, dtype)).ndim != 1:
         raise ValueError(f"{name} must be one column, got shape {values.shape}.")
     return values
+
+
+def _require_early(first: Any, end: Any) -> None:
+    """Years or timestamps, counted from zero, would look like one burst of events."""
+    if end / 2 < first <= end:
+        raise ValueError(
+            f"The first event is at {first:g}, late in a window from 0 to {end:g}. Give start=, "
+            "the time at which observation began."
+        )
 
 
 def read_window(start: Any, end: Any, dtype: np.dtype) -> tuple[Any, Any]:

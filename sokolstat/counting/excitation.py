@@ -281,7 +281,7 @@ def hawkes(
     marks: Any = None,
     *,
     end: Any = None,
-    start: Any = 0.0,
+    start: Any = None,
     names: Any = None,
     decay: Any = None,
     tolerance: Any = calling.TOLERANCE,
@@ -305,7 +305,7 @@ def hawkes(
         isinstance(x, Events) for x in (times if isinstance(times, list | tuple) else [times])
     ):
         times = Events(times, marks, end=end, start=start, names=names, dtype=dtype)
-    elif marks is not None or end is not None or names is not None:
+    elif any(x is not None for x in (marks, start, end, names)):
         raise ValueError("Events carry their own marks, names and window.")
     names = tuple(dict.fromkeys(name for path in as_paths(times) for name in path.names))
     if (d := len(names)) > MOST_TYPES:

@@ -76,7 +76,8 @@ class ProcessFit(Estimate):
         process, record = self.process, jax.device_get(self.task.problem.record)
         found = rescale(process, record)
         if key is None:
-            return found
+            note = "The fit makes these p-values too large. With key= they allow for it."
+            return dataclasses.replace(found, note=note, conservative=True)
         require_key(key, "The bootstrap")
         events = int((record.marks >= 0).sum(axis=1).max())
         refit = partial(self._refitted, process, record, _panels(process._rates(), record))

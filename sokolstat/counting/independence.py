@@ -93,6 +93,8 @@ def local_independence(model: Any, *, names: Any = None) -> LocalIndependence:
     >>> graph.separated("D", "A", given=["A", "L"]), graph.separated("L", "D", given=["A", "D"])
     (True, False)
     """
+    if isinstance(model, CountingProcess) and names is not None:
+        raise ValueError("names= goes with a list of arrows. A process has its own.")
     if isinstance(model, Hawkes):
         return LocalIndependence.of(model.branching, model.names, TITLE)
     if isinstance(model, CountingProcess):

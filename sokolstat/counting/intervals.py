@@ -11,8 +11,8 @@ from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
 from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.precision import as_float
+from sokolstat.core.report import listed
 from sokolstat.core.table import Names, read_columns, require_complete
-from sokolstat.estimation.diagnosis import listed
 
 
 class RiskSets(NamedTuple):

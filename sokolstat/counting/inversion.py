@@ -37,17 +37,18 @@ class Inversion(NamedTuple):
         first, second, third = chances.reshape(3, BLOCK)
 
         def advance(carry: tuple[Array, Array], row: tuple) -> tuple:
-            (t, owed), (spontaneous, needed, chance) = carry, row
-            # The excitation may run out before it causes an event, which gives NaN.
-            wait = jnp.fmin(spontaneous, -jnp.log1p(-needed / owed.sum()) / self.decay)
-            owed *= jnp.exp(-self.decay * wait)
+            (t, owed), (spontaneous, faded, needed, chance) = carry, row
+            # The share of the excitation that is left when it, or the baseline, causes an event.
+            left = jnp.fmax(1 - needed / owed.sum(), faded)
+            wait, owed = jnp.minimum(spontaneous, -jnp.log(left) / self.decay), left * owed
             running = jnp.cumsum(self.baseline + self.decay * owed)
             mark = (running[:-1] <= chance * running[-1]).sum(dtype=np.int32)
             return (t + wait, owed + self.branching[:, mark]), (t + wait, mark)
 
         total = self.baseline.sum()
-        waits = jnp.where(total > 0, -jnp.log1p(-first) / total, jnp.inf)
-        last, events = lax.scan(advance, state[:2], (waits, -jnp.log1p(-second), third))
+        waits = jnp.where(total > 0, -jnp.log(1 - first) / total, jnp.inf)
+        rows = waits, jnp.exp(-self.decay * waits), -jnp.log(1 - second), third
+        last, events = lax.scan(advance, state[:2], rows)
         return (*last, draws), events
 
     @jax.jit

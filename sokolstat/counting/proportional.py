@@ -16,13 +16,12 @@ from sokolstat.core.options import require_choice
 from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.parameters import flatten, relabelled
 from sokolstat.core.precision import as_float, require, working_dtype
-from sokolstat.core.report import Summary, Table, labels
+from sokolstat.core.report import Summary, Table, labels, listed
 from sokolstat.core.status import FitError, Status, first_failure, peek
 from sokolstat.core.table import column_names, like_training
 from sokolstat.counting.intervals import RiskSets, read
 from sokolstat.estimation import Estimate, calling
 from sokolstat.estimation.coupled import Coupled
-from sokolstat.estimation.diagnosis import listed
 from sokolstat.estimation.fitting import Task
 from sokolstat.solvers.damped import Box, Limits, Minimum
 
@@ -133,13 +132,15 @@ class CoxFit(Estimate):
 
     def summary(self) -> Summary:
         found, problem = super().summary(), self.task.problem
-        columns = found.table.columns
+        columns, (lower, upper) = found.table.columns, np.array(self.confint())
         with np.errstate(over="ignore"):
-            table = Table(**columns, hazard_ratio=np.exp(columns["estimate"]))
+            ratios = np.exp([columns["estimate"], lower, upper])
+        table = Table(**columns, hazard_ratio=ratios[0], lower=ratios[1], upper=ratios[2])
         rule = "Efron" if problem.efron else "Breslow"
         events = f"{np.isfinite(problem.sets.times).sum()} events; ties by {rule}'s rule."
+        notes = [*found.notes, "The limits are those of the hazard ratio, at 95%."]
         return dataclasses.replace(
-            found, title="Cox model", facts=[events, *found.facts], table=table
+            found, title="Cox model", facts=[events, *found.facts], table=table, notes=notes
         )
 
 

@@ -23,6 +23,7 @@ class Rescaling(Report):
     p_value: np.ndarray
     names: tuple = eqx.field(static=True)
     note: str = eqx.field(static=True)
+    conservative: bool = eqx.field(static=True, default=False)  # the true p-values are smaller
 
     def __repr__(self) -> str:
         return f"Rescaling(least p = {np.fmin.reduce(self.p_value):.3g})"

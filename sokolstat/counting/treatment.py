@@ -191,6 +191,7 @@ def treatment_effect(
         raise FitError(
             Status.NOT_FINITE, found, "Some weights overflow. Check the covariates for outliers."
         )
+    _require_compared(study, found)
     plain = tuple(np.zeros(x.shape, dtype) for x in log)
     naive = jax.device_get(reweighting.trial(study.cohort, everyone, plain, cap, True))
     note = "Standard errors are robust by subject, and take the weights as known."
@@ -248,6 +249,24 @@ def _require_fitted(
                 problem, np.asarray(fit.coefficients)[used], labels(study.names)[used], study.rows
             )
         raise FitError(status, None, f"The model of {name} failed. {why}")
+
+
+def _require_compared(study: Study, found: Trial) -> None:
+    """While an arm is empty it takes the other's hazard, which must matter less than the noise."""
+    times = study.cohort.sets.times[
+        : np.searchsorted(study.cohort.sets.times, study.ends.min(), "right")
+    ]
+    empty = (found.sizes[: len(times)] == 0).any(axis=1)
+    middle = int(np.median(np.flatnonzero(~empty))) if not empty.all() else len(times) - 1
+    steps = -np.diff(np.log(found.values[: middle + 1, 1]), prepend=0)
+    if steps[early := empty[: middle + 1]].sum() > 2 * found.se[middle, 0]:
+        raise FitError(
+            Status.NOT_IDENTIFIED,
+            found,
+            f"At {counted(early.sum(), 'event time')} up to {times[: middle + 1][early][-1]:.4g}, "
+            "everyone at risk is in one arm, so the effect until then is unknown. Start follow-up "
+            "after that time.",
+        )
 
 
 def _bootstrapped(found: Trial, draws: np.ndarray, replicates: int) -> tuple[Trial, str]:

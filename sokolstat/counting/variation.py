@@ -62,11 +62,11 @@ def _exponential(path: Array, jumps: Array, variation: Array) -> Array:
     )
 
 
-def _stride(path: Any, level: int | None) -> int:
+def _stride(path: Any, depth: int | None) -> int:
     steps = path.shape[-1] - 1 if path.ndim else 0
-    if steps < 1 or (level is not None and steps % 2 ** count(level, "level", 0)):
-        raise ValueError(f"The path's {steps} steps must be a positive multiple of 2 ** level.")
-    return 1 if level is None else steps // 2**level
+    if steps < 1 or (depth is not None and steps % 2 ** count(depth, "depth", 0)):
+        raise ValueError(f"The path's {steps} steps must be a positive multiple of 2 ** depth.")
+    return 1 if depth is None else steps // 2**depth
 
 
 @jax.jit
@@ -75,18 +75,18 @@ def _from_zero(increments: Array) -> Array:
 
 
 def quadratic_variation(
-    path: Any, *, level: int | None = None, dtype: DTypeLike | None = None
+    path: Any, *, depth: int | None = None, dtype: DTypeLike | None = None
 ) -> Array:
-    """The running sum of squared increments over `2 ** level` equal spans; by default over all.
+    """The running sum of squared increments over `2 ** depth` equal spans; by default over all.
 
-    As the level grows it tends to the optional variation `[M]`. For the predictable one, give the
+    As the depth grows it tends to the optional variation `[M]`. For the predictable one, give the
     conditional variance of an increment to `dyadic_compensator`.
 
-    >>> print(ss.counting.quadratic_variation([0, 1, 3, 2, 2], level=1))
+    >>> print(ss.counting.quadratic_variation([0, 1, 3, 2, 2], depth=1))
     [ 0.  9. 10.]
     """
     path = _read(path, "path", dtype)
-    path = path[..., :: _stride(path, level)]
+    path = path[..., :: _stride(path, depth)]
     return _from_zero((path[..., 1:] - path[..., :-1]) ** 2)
 
 
@@ -95,19 +95,19 @@ def dyadic_compensator(
     path: Any,
     *,
     end: Any,
-    level: int | None = None,
+    depth: int | None = None,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """The running sum of expected increments over `2 ** level` equal spans from zero to `end`.
+    """The running sum of expected increments over `2 ** depth` equal spans from zero to `end`.
 
-    As the level grows it tends to the compensator.
+    As the depth grows it tends to the compensator.
 
     Args:
         expected: `expected(since, until, x)` is the mean increment, given that `path` is x then.
         path: a process that holds all of the past that matters.
     """
     path, end = _read(path, "path", dtype), _read(end, "end", dtype)
-    known = path[..., :: _stride(path, level)][..., :-1]
+    known = path[..., :: _stride(path, depth)][..., :-1]
     times = end * np.linspace(0, 1, known.shape[-1] + 1, dtype=path.dtype)
     each = jnp.vectorize(lambda *args: jnp.asarray(expected(*args), path.dtype))
     return _from_zero(each(times[:-1], times[1:], known))

@@ -10,7 +10,7 @@ from sokolstat.core.devices import is_addressable, is_remote
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, positive, require_choice, require_key
 from sokolstat.core.parameters import Layout
-from sokolstat.core.report import assembled
+from sokolstat.core.report import assembled, listed
 from sokolstat.core.status import FitError, Status, blank, guarded, peek
 from sokolstat.estimation import data, diagnosis
 from sokolstat.estimation.covariance import default_recipe
@@ -44,7 +44,7 @@ def read_bounds(layout: Layout, bounds: Any, dtype: np.dtype) -> tuple[Any, Any]
         for side, default in zip(bounds or (None, None), (-np.inf, np.inf), strict=True)
     )
     if not is_traced(lower, upper) and (crossed := ~(lower <= upper)).any():
-        names = diagnosis.listed(np.array(layout.names)[crossed])
+        names = listed(np.array(layout.names)[crossed])
         raise ValueError(f"bounds must be (lower, upper) with lower <= upper, but not for {names}.")
     return lower, upper
 

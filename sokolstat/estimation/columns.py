@@ -4,7 +4,10 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from sokolstat.core.report import listed
 
 MOST_LABELS = 1000
 
@@ -43,10 +46,26 @@ class Text:
     def __eq__(self, label: Any) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
         if self.labels is None or not isinstance(label, str):
             self.refuse()
-        return jnp.equal(self.codes, self.labels.index(label) if label in self.labels else -1)
+        if label not in self.labels:
+            raise ValueError(f"No row has the label {label!r}. That column has {self._shown}.")
+        return jnp.equal(self.codes, self.labels.index(label))
 
     def __ne__(self, label: Any) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
         return ~(self == label)
+
+    @property
+    def _shown(self) -> str:
+        return listed(repr(label) for label in self.labels or () if label is not None)
+
+    def coded_like(self, old: "Text", name: str) -> "Text":
+        """These rows in the codes of a fit's data. Any other label would pass for the baseline."""
+        places = {label: j for j, label in enumerate(old.labels or ())}
+        if self.labels is None or np.isnan(self.codes).any():
+            raise ValueError(f"{name} must hold one of {old._shown} in every row.")
+        if unseen := [repr(label) for label in self.labels if label not in places]:
+            raise ValueError(f"{name} holds {listed(unseen)}, but the fit saw only {old._shown}.")
+        codes = np.array([places[label] for label in self.labels], self.codes.dtype)
+        return Text(codes[self.codes.astype(int)], old.labels, old.complaint)
 
     def refuse(self, *args: Any, **options: Any) -> NoReturn:
         raise ValueError(self.complaint)

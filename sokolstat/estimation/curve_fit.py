@@ -78,7 +78,7 @@ class CurveFit(Estimate):
             shape = model.result.shape
             given = read_weights(data.Reader(self.cov.dtype), weights, sigma, shape)
             if given is None and problem.weights is not None:
-                if x is not None and np.size(problem.weights) > 1:
+                if x is not None and np.shape(problem.weights)[:1] not in ((), (1,)):
                     option = "sigma" if problem.noise.known else "weights"
                     raise ValueError(f"Give the new rows' {option}= for a prediction band.")
                 given = problem.weights

@@ -18,6 +18,7 @@ from sokolstat.core.staging import Staged, stage
 from sokolstat.estimation.columns import MOST_LABELS, Record, Text
 
 LARGE = 20_000  # entries from which an array is worth moving to the device once and for all
+_COMPARE = 'A model can compare text with a label, as in x.sex == "f".'
 
 
 def _is_record(node: Any) -> bool:
@@ -105,7 +106,9 @@ class Reader:
             codes = frames.label_codes(column)
             first = np.unique(codes, return_index=True)[1]
             labels = tuple(column[first].tolist()) if len(first) <= MOST_LABELS else None
-            return Text(codes.reshape(array.shape).astype(self.dtype), labels, str(error))
+            return Text(
+                codes.reshape(array.shape).astype(self.dtype), labels, f"{error} {_COMPARE}"
+            )
 
     def numbers(self, data: Any, name: str) -> Any:
         """`data` as floats."""
@@ -176,6 +179,7 @@ def stage_on(function: Any, layout: Layout, finish: Callable, theta: Any, data: 
             raise ValueError(f"Labels are used as numbers. {' '.join(complaints)}") from error
     if "positional argument" in str(errors[0]):
         raise ValueError("The function takes two arguments: (params, data).") from errors[0]
+    errors[0].add_note("The function is called with the parameters first, and then the data.")
     raise errors[0]
 
 
@@ -195,13 +199,17 @@ def _index_error(evaluate: Callable, *args: Any) -> Any:
 
 
 def like(new: Any, old: Any, used: Any, name: str) -> Any:
-    """New data with the columns that were read from the old frame, in their order."""
+    """New data with the columns that were read from the old frame, in their order and codes."""
+    if _is_text(new) and _is_text(old) and used.codes:
+        return new.coded_like(old, name)
+    if type(new) is type(old) in (tuple, list) and len(new) == len(old):
+        return type(new)(like(*parts, name) for parts in zip(new, old, used, strict=True))
     if not _is_record(old) or not _is_record(new):
         return new
     keys = [key for key in old if any(jax.tree.leaves(used[key]))]
     if absent := [key for key in keys if key not in new]:
         raise ValueError(f"{name} lacks the columns {absent}.")
-    return Record({key: new[key] for key in keys})
+    return Record({key: like(new[key], old[key], used[key], f"{name}[{key!r}]") for key in keys})
 
 
 def one_row(data: Any) -> Any:

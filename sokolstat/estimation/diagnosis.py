@@ -8,18 +8,13 @@ import numpy as np
 
 from sokolstat.core.linalg import hessian_columns, jacobian
 from sokolstat.core.parameters import Layout
+from sokolstat.core.report import listed
 from sokolstat.core.status import Status
 from sokolstat.estimation.fitting import Outcome, Task
 from sokolstat.solvers.damped import clip
 
 _DROP = ' missing="drop" leaves them out.'
 _RESTART = "try another start, starts= or bounds"
-
-
-def listed(items: Any, most: int = 8) -> str:
-    items = list(items)
-    rest = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + rest
 
 
 def rows_where(mask: Any) -> np.ndarray:

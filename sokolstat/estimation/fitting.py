@@ -71,7 +71,7 @@ def solve(
 def _equations(move: Array, args: tuple[Problem, Array, Frame]) -> Array:
     problem, anchor, frame = args
     theta = anchor + frame.basis @ move
-    return frame.left.T @ problem.settled(theta).gradient(theta)
+    return frame.left.T @ (problem.settled(theta).gradient(theta) + problem.dormant(theta))
 
 
 def anchored(x: Array, box: Box | None, free: Array) -> Array:

@@ -14,7 +14,7 @@ from sokolstat.core.distributions import cutoff
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import probability
 from sokolstat.core.parameters import Layout
-from sokolstat.core.report import Report, Summary, Table, labels
+from sokolstat.core.report import Report, Summary, Table, labels, listed
 from sokolstat.core.status import Status, blank
 from sokolstat.estimation import calling, data, diagnosis
 from sokolstat.estimation.curve_fit import CurveFit
@@ -117,7 +117,7 @@ class GroupedFit(Report):
     def __getitem__(self, label: Any) -> CurveFit:
         """One group's fit. It raises the cause if that group failed."""
         if label not in self.labels:
-            raise KeyError(f"{label!r} is not among the groups {diagnosis.listed(self.labels)}.")
+            raise KeyError(f"{label!r} is not among the groups {listed(self.labels)}.")
         group = self.labels.index(label)
         task = self.task._replace(problem=self.task.problem.take(np.asarray(self.codes) == group))
         if self.ok[group]:
@@ -148,7 +148,7 @@ class GroupedFit(Report):
         ]
         notes = [f"Dropped {self.dropped} rows with missing values."] if self.dropped else []
         if failed:
-            notes.append(f"Failed: {diagnosis.listed(failed)}. Index the result to learn why.")
+            notes.append(f"Failed: {listed(failed)}. Index the result to learn why.")
         return Summary("Nonlinear least squares by group", facts, Table(**which, **columns), notes)
 
 

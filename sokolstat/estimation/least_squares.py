@@ -15,7 +15,7 @@ from sokolstat.core.staging import Staged
 from sokolstat.core.status import Status, first_failure
 from sokolstat.estimation import data
 from sokolstat.estimation.losses import ROBUST, median_scale
-from sokolstat.estimation.problem import Frame
+from sokolstat.estimation.problem import Frame, waking
 from sokolstat.solvers.damped import Box, Limits, Minimum, clip, minimise
 from sokolstat.solvers.objectives import Squares
 
@@ -168,6 +168,14 @@ class LeastSquares(NamedTuple):
     def scores(self, theta: Array) -> Array:
         roots, slopes = jacobian(self._replace(ridge=None).roots, theta)
         return (slopes * roots).reshape(len(theta), self.rows, -1).sum(axis=2).T
+
+    def dormant(self, theta: Array) -> Array:
+        if self.weights is None:
+            return jnp.zeros_like(theta)
+        # Near zero, every robust loss is the square.
+        plain, theta = lax.stop_gradient((self._replace(weights=None), theta))
+        residuals, slopes = jacobian(lambda x: plain.terms(x).ravel(), theta)
+        return waking(jnp.broadcast_to(self.weights, self.y.shape).ravel(), (slopes * residuals).T)
 
     def penalty(self, frame: Frame) -> Array | float:
         """The ridge term's curvature in the frame."""

@@ -64,9 +64,26 @@ def mle(
     >>> print(f"{fit.params:.2f} +- {fit.se:.2f}")
     4.00 +- 1.00
     """
-    descent = optimizer, optimizer_steps, batch_size
-    options = weights, bounds, fixed, starts, key, missing, history, tolerance, max_steps
-    return _fit("mle", logpdf, data, start, descent, *options, dtype=dtype, throw=throw)
+    return _fit(
+        "mle",
+        logpdf,
+        data,
+        start,
+        weights=weights,
+        bounds=bounds,
+        fixed=fixed,
+        missing=missing,
+        history=history,
+        tolerance=tolerance,
+        max_steps=max_steps,
+        dtype=dtype,
+        throw=throw,
+        starts=starts,
+        key=key,
+        optimizer=optimizer,
+        optimizer_steps=optimizer_steps,
+        batch_size=batch_size,
+    )
 
 
 def m_estimate(
@@ -98,9 +115,26 @@ def m_estimate(
     >>> print(f"{fit.params:.2f} +- {fit.se:.2f}")
     3.00 +- 0.94
     """
-    descent = optimizer, optimizer_steps, batch_size
-    options = weights, bounds, fixed, starts, key, missing, history, tolerance, max_steps
-    return _fit("m_estimate", loss, data, start, descent, *options, dtype=dtype, throw=throw)
+    return _fit(
+        "m_estimate",
+        loss,
+        data,
+        start,
+        weights=weights,
+        bounds=bounds,
+        fixed=fixed,
+        missing=missing,
+        history=history,
+        tolerance=tolerance,
+        max_steps=max_steps,
+        dtype=dtype,
+        throw=throw,
+        starts=starts,
+        key=key,
+        optimizer=optimizer,
+        optimizer_steps=optimizer_steps,
+        batch_size=batch_size,
+    )
 
 
 def z_estimate(
@@ -129,9 +163,20 @@ def z_estimate(
     >>> print(f"{ss.z_estimate(moments, [1, 2, 3, 6], {'mean': 0, 'var': 1}).params['var']:.2f}")
     3.50
     """
-    options = weights, bounds, fixed, 1, None, missing, history, tolerance, max_steps
     return _fit(
-        "z_estimate", equations, data, start, (None, 1, None), *options, dtype=dtype, throw=throw
+        "z_estimate",
+        equations,
+        data,
+        start,
+        weights=weights,
+        bounds=bounds,
+        fixed=fixed,
+        missing=missing,
+        history=history,
+        tolerance=tolerance,
+        max_steps=max_steps,
+        dtype=dtype,
+        throw=throw,
     )
 
 
@@ -155,8 +200,9 @@ class _Term:
             return jnp.concatenate(parts)
         if size != 1:
             raise ValueError(
-                f"The function must return one number for one row, but returns {size}. Read the "
-                "data from its second argument, and sum over a row's parts."
+                f"The function must return one number for one row, but returns {size}. Put "
+                "every array with rows into the data, as in (X, y), and read it from the second "
+                "argument. Sum only over the parts of that one row."
             )
         return -parts[0][0] if self.kind == "mle" else parts[0][0]
 
@@ -166,12 +212,22 @@ def _fit(
     function: Callable,
     data: Any,
     start: Any,
-    descent: tuple[Any, int, int | None],
-    *options: Any,
+    *,
+    weights: Any,
+    bounds: tuple[Any, Any] | None,
+    fixed: Any,
+    missing: str,
+    history: bool,
+    tolerance: Any,
+    max_steps: int,
     dtype: DTypeLike | None,
     throw: bool,
+    starts: int = 1,
+    key: Array | None = None,
+    optimizer: Any = None,
+    optimizer_steps: int = 1,
+    batch_size: int | None = None,
 ) -> Estimate:
-    weights, bounds, fixed, starts, key, missing, history, tolerance, max_steps = options
     dtype = working_dtype(dtype)
     theta, layout = flatten(start, "start", dtype)
     reader = reading.Reader(dtype)
@@ -196,14 +252,15 @@ def _fit(
         calling.settings_of(tolerance, max_steps, dtype),
     )
     task = Task(problem, theta, box, settings, calling.search_of(starts, key))
-    optimizer, steps, size = descent
-    if size is not None:
+    if batch_size is not None:
         if optimizer is None:
             raise ValueError("batch_size is for an optimizer, such as optimizer=optax.adam(0.01).")
-        count(size, "batch_size", 1)
+        count(batch_size, "batch_size", 1)
         require_key(key, "batch_size=")
     if optimizer is not None:
-        first = Descent.of(optimizer, task, key, count(steps, "optimizer_steps", 1), size)
+        first = Descent.of(
+            optimizer, task, key, count(optimizer_steps, "optimizer_steps", 1), batch_size
+        )
         task = task._replace(starters=(first, *task.starters))
     elif not task.starters and problem.rows >= 16 * PILOT_ROWS and shards(problem) == 1:
         task = task._replace(starters=(Pilot(),))

@@ -9,12 +9,14 @@ from jax.typing import DTypeLike
 
 from sokolstat.core import frames
 from sokolstat.core.devices import shards
+from sokolstat.core.loops import is_traced
 from sokolstat.core.options import positive, require_choice, require_room
 from sokolstat.core.parameters import Layout, flatten
 from sokolstat.core.precision import require, working_dtype
 from sokolstat.core.staging import call
 from sokolstat.estimation import calling, data
 from sokolstat.estimation import groups as grouping
+from sokolstat.estimation.balance import response_weights
 from sokolstat.estimation.curve_fit import CurveFit
 from sokolstat.estimation.curves import Curve
 from sokolstat.estimation.fitting import Task
@@ -57,7 +59,8 @@ def nls(
     Args:
         model: `model(params, x)`, written with `jax.numpy` for all rows at once.
         x: the predictors: an array, a frame or any pytree of arrays.
-        y: the response, rows first. Several responses share one noise variance unless weighted.
+        y: the response, rows first. If the noise of several responses clearly differs, they are
+            refitted with a weight for each, unless `weights`, `sigma` or `ridge` is given.
         start: the parameters, as any pytree. One of `ss.curves` needs none.
         weights: in proportion to the inverse variances. A row of weight zero does not count.
         sigma: known standard deviations, instead of `weights`.
@@ -103,7 +106,13 @@ def nls(
         labels = grouping.read_labels(groups, x, problem.rows, reader, kept)
         return grouping.fit_groups(task, layout, labels, kept, max_steps * history)
     index = reader.index and frames.row_keys(y, x)
-    return calling.run(CurveFit, task, layout, kept, max_steps * history, throw, index)
+    fit = calling.run(CurveFit, task, layout, kept, max_steps * history, throw, index)
+    if problem.y.size > problem.rows and problem.weights is None and ridge is None:
+        found = response_weights(complete, fit.outcome.theta, fit.ok)
+        if is_traced(found) or np.ptp(np.asarray(found)):
+            task = task._replace(problem=complete._replace(weights=found))
+            return calling.run(CurveFit, task, layout, kept, max_steps * history, throw, index)
+    return fit
 
 
 def read_curve(

@@ -15,7 +15,7 @@ from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.staging import Staged
 from sokolstat.core.status import Status, first_failure
 from sokolstat.estimation import data
-from sokolstat.estimation.problem import Frame
+from sokolstat.estimation.problem import Frame, waking
 from sokolstat.solvers.damped import Box, Limits, Minimum, clip, minimise
 from sokolstat.solvers.objectives import Losses, Squares
 
@@ -105,6 +105,16 @@ class Rowwise(NamedTuple):
             return jax.grad(block.value)(theta)
 
         return over_blocks(sums, self._table, len(theta))
+
+    def dormant(self, theta: Array) -> Array:
+        if self.weights is None:
+            return jnp.zeros_like(theta)
+        plain, theta = lax.stop_gradient((self, theta))
+
+        def sums(table: tuple) -> Array:
+            return waking(table[1], plain._on((table[0], None)).scores(theta))
+
+        return over_blocks(sums, (plain.data, self.weights), len(theta))
 
     def summed(self, sums: Callable[[Array], Array], theta: Array) -> Array:
         """The total of `sums(scores)`, with a block of the scores in memory at a time."""

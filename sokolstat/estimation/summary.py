@@ -6,8 +6,7 @@ import jax
 import numpy as np
 
 from sokolstat.core.parameters import ravel
-from sokolstat.core.report import Summary, Table, counted, labels
-from sokolstat.estimation.diagnosis import listed
+from sokolstat.core.report import Summary, Table, counted, labels, listed
 
 TITLES = {
     "nls": "Nonlinear least squares",
@@ -78,6 +77,12 @@ def _notes(fit: Any, se: np.ndarray) -> list[str]:
         )
     if getattr(fit.task.problem, "ridge", None) is not None:
         notes.append("The ridge term shrinks the estimates; the errors leave out that bias.")
+    weights = np.asarray(getattr(fit.task.problem, "weights", None))
+    if weights.ndim > 1 and len(weights) == 1 and np.ptp(weights):
+        notes.append(f"The responses have the weights {listed(f'{w:.3g}' for w in weights.flat)}.")
+    repeats = fit.task.problem.kind == "mle" and fit.recipe.form.kind == "classical"
+    if repeats and weights.ndim and (weights % 1).any():
+        notes.append("The weights count as repeated rows. For sampling weights, use robust().")
     if fit.kept is not None:
         dropped = np.flatnonzero(~np.asarray(fit.kept))
         notes.append(

@@ -26,6 +26,7 @@ from sokolstat.solvers.implicit import stationary
 from sokolstat.solvers.scalar import Look, falling_root
 
 FAR = 1e6  # standard errors, beyond which an interval's end is open
+LARGE_MOVE = 10  # in standard errors too
 
 
 class _Outcome(NamedTuple):
@@ -107,6 +108,11 @@ class Adjusted(Fit):
             f"Unadjusted, psi is {self.mle:.5g}.",
         ]
         notes = ["The limits are 95%, from the adjusted likelihood ratio."]
+        if (moved := abs(self.psi - self.mle) / self.se) > LARGE_MOVE:
+            notes.append(
+                f"The adjustment moved psi by {moved:.0f} standard errors, so the bias that "
+                "remains may exceed one. It is least if phi acts as a location, like a log scale."
+            )
         if idle := int((~self.used).sum()):
             notes.append(
                 f"{idle} strata say nothing about psi: they have no more rows than nuisance "

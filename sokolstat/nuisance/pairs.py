@@ -13,8 +13,8 @@ from sokolstat.core.distributions import cutoff
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import positive, probability, require_choice
 from sokolstat.core.precision import require, working_dtype
-from sokolstat.core.report import Fit, Summary, Table, labels
-from sokolstat.core.status import Status, first_failure, settle
+from sokolstat.core.report import Fit, Summary, Table, changed, labels
+from sokolstat.core.status import FitError, Status, blank, first_failure, guarded, peek, settle
 from sokolstat.estimation import Estimate, mle
 from sokolstat.estimation.data import Reader
 
@@ -60,6 +60,8 @@ class PairFit(Fit):
             zip(("estimate", "se", "lower", "upper"), np.array(list(rows.values())).T, strict=True)
         )
         facts, notes = [f"{self.pairs} pairs."], ["The limits are 95%."]
+        if self.method == "ratio":
+            notes.append('The times are taken as exponential. model="order" does without that.')
         if self.firsts is not None:
             treated, control = map(int, self.firsts)
             facts.append(f"The treated fails first in {treated} and the control in {control}.")
@@ -99,14 +101,15 @@ def matched_pairs(
 
     Args:
         model: "ratio" for rates `lambda psi` and `lambda / psi`, so that the treated have a hazard
-            ratio of `psi^2`; or "difference" for `lambda + psi` and `lambda - psi`.
+            ratio of `psi^2`; or "difference" for `lambda + psi` and `lambda - psi`. "order" is
+            "ratio" from which member fails first, for proportional hazards of any shape.
         events: for each member, 1 where the time is a failure and 0 where it is censored. With
-            censoring, "ratio" uses only which member fails first, and "difference" is refused.
+            censoring, "ratio" becomes "order", and "difference" is refused.
 
     >>> print(f"{ss.nuisance.matched_pairs([1, 1, 4], [8, 2, 16]).psi:.4f}")
     2.0000
     """
-    require_choice(model, "model", ("ratio", "difference"))
+    require_choice(model, "model", ("ratio", "difference", "order"))
     columns, dtype = {"treated": treated, "control": control}, working_dtype(dtype)
     if events is not None:
         if not isinstance(events, tuple | list) or len(events) != 2:
@@ -115,15 +118,30 @@ def matched_pairs(
     t, c, *flags = read_pairs(columns, dtype)
     for k, flag in enumerate(flags):
         require(flag, f"events[{k}]", lambda e: (e == 0) | (e == 1), "0 or 1")
-    if is_traced(flags) or not all(map(np.all, flags)):
+    if model == "order" or is_traced(flags) or not all(map(np.all, flags)):
         if model == "difference":
             raise ValueError(
                 'With censoring, model="difference" has no likelihood free of the rates, and '
                 'leaving censored pairs out would bias it. Use model="ratio".'
             )
-        return settle(_by_order(t, c, *flags), throw=throw)
+        fit = guarded(_by_order, (t, c, *(flags or [np.ones(len(t), dtype)] * 2)))
+        if throw and peek(fit.status) == Status.NOT_IDENTIFIED:
+            raise FitError(Status.NOT_IDENTIFIED, fit, _one_sided(fit))
+        return settle(fit, throw=throw)
     logpdf = _ratio_logpdf if model == "ratio" else _difference_logpdf
-    return from_likelihood(mle(logpdf, _valid(t, c), 0.0, dtype=dtype, throw=throw), len(t), model)
+    fit = mle(logpdf, _valid(t, c), 0.0, dtype=dtype, throw=throw)
+    found, tied = from_likelihood(fit, len(t), model), (t == c).mean()
+    # Rounding shrinks the estimate by up to about three times the share of ties.
+    fine = ~(3 * tied * jnp.abs(fit.params) > fit.se), Status.TOO_MANY_TIES
+    status = first_failure(fit.status, fine)
+    found = changed(found, status=status)
+    return blank(found) if is_traced(status) else settle(found, throw=throw)
+
+
+def _one_sided(fit: PairFit) -> str:
+    lower, upper = _exact_limits(fit.firsts, jnp.array(0.95, fit.psi.dtype))
+    side = f"above {lower:.4g}" if fit.psi else f"below {upper:.4g}"
+    return f"One member always fails first, so psi has no estimate. At 97.5% it is {side}."
 
 
 @jax.jit
@@ -159,7 +177,9 @@ def _difference_logpdf(psi: Array, pair: tuple[Array, Array]) -> Array:
 
 
 @jax.jit
-def _by_order(t: Array, c: Array, failed: Array, control_failed: Array) -> PairFit:
+def _by_order(columns: tuple[Array, Array, Array, Array]) -> PairFit:
+    t, c, failed, control_failed = columns
+
     def first(time: Array, event: Array, other: Array, other_event: Array) -> Array:
         return jnp.sum(event * ((time < other) | (time == other) & (other_event == 0)))
 
@@ -174,9 +194,9 @@ def _by_order(t: Array, c: Array, failed: Array, control_failed: Array) -> PairF
     status = first_failure(
         (valid, Status.BAD_INPUT),
         (firsts.sum() > 0, Status.TOO_FEW_ROWS),
+        (firsts > 0, Status.NOT_IDENTIFIED),
         (~biased, Status.TOO_MANY_TIES),
     )
-    psi = jnp.where(status == 0, psi, jnp.nan)
     return PairFit(
         psi=psi,
         se=psi * error,

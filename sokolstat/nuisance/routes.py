@@ -1,9 +1,9 @@
 """A search for a likelihood of matched pairs that is free of their nuisance parameter.
 
 On the plane of z = log y, two fields of directions are tried: the one along which a change of
-lambda carries the pair, and the one along which lambda's score is constant. If a field is the same
+phi carries the pair, and the one along which phi's score is constant. If a field is the same
 for all parameters, its curves are the level sets of a statistic. The first statistic's marginal law
-is then free of lambda, as is the law given the second. The method is ours.
+is then free of phi, as is the law given the second. The method is ours.
 """
 
 from collections.abc import Callable
@@ -29,49 +29,49 @@ MOST_PAIRS = 20_000
 
 
 class Members(NamedTuple):
-    """The two distribution functions, of (psi, lambda, y)."""
+    """The two distribution functions, of (psi, phi, y)."""
 
     treated: Staged
     control: Staged
 
-    def cdfs(self, psi: Array, lam: Array, z: Array) -> Array:
-        return jnp.stack([cdf(psi, lam, jnp.exp(z[k]), quick=True) for k, cdf in enumerate(self)])
+    def cdfs(self, psi: Array, phi: Array, z: Array) -> Array:
+        return jnp.stack([cdf(psi, phi, jnp.exp(z[k]), quick=True) for k, cdf in enumerate(self)])
 
-    def densities(self, psi: Array, lam: Array, z: Array) -> Array:
+    def densities(self, psi: Array, phi: Array, z: Array) -> Array:
         """Of z. Their size continues the likelihood to a psi that this lambda does not allow."""
-        return jnp.abs(jax.jvp(partial(self.cdfs, psi, lam), (z,), (jnp.ones_like(z),))[1])
+        return jnp.abs(jax.jvp(partial(self.cdfs, psi, phi), (z,), (jnp.ones_like(z),))[1])
 
-    def density(self, psi: Array, lam: Array, z: Array) -> Array:
-        return self.densities(psi, lam, z).prod()
+    def density(self, psi: Array, phi: Array, z: Array) -> Array:
+        return self.densities(psi, phi, z).prod()
 
-    def direction(self, conditional: Array, psi: Array, lam: Array, z: Array) -> Array:
-        def in_lambda(function: Callable, z: Array) -> Array:
-            return jax.jvp(lambda lam: function(psi, lam, z), (lam,), (jnp.ones_like(lam),))[1]
+    def direction(self, conditional: Array, psi: Array, phi: Array, z: Array) -> Array:
+        def in_phi(function: Callable, z: Array) -> Array:
+            return jax.jvp(lambda phi: function(psi, phi, z), (phi,), (jnp.ones_like(phi),))[1]
 
         def scores(z: Array) -> Array:
-            return in_lambda(self.densities, z) / self.densities(psi, lam, z)
+            return in_phi(self.densities, z) / self.densities(psi, phi, z)
 
         rise = jax.jvp(scores, (z,), (jnp.ones_like(z),))[1]
-        carried = in_lambda(self.cdfs, z) / self.densities(psi, lam, z)
+        carried = in_phi(self.cdfs, z) / self.densities(psi, phi, z)
         field = jnp.where(conditional, jnp.stack([-rise[1], rise[0]]), carried)
         return field / jnp.linalg.norm(field)
 
 
 class _Curve(NamedTuple):
     z: Array  # the pair
-    lam: Array  # a value that suits it
+    phi: Array  # a value that suits it
     other: Array  # and one that suits it less
     points: Array
     weights: Array
 
 
-def _curve(members: Members, conditional: Array, psi: Array, lams: Array, z: Array) -> _Curve:
+def _curve(members: Members, conditional: Array, psi: Array, phis: Array, z: Array) -> _Curve:
     """Follow the field both ways by Runge-Kutta steps, with the log width of a thin strip."""
-    logs = jnp.log(jax.vmap(members.density, (None, 0, None))(psi, lams, z))
+    logs = jnp.log(jax.vmap(members.density, (None, 0, None))(psi, phis, z))
     logs = jnp.where(jnp.isnan(logs), -jnp.inf, logs)
-    lam = lams[logs.argmax()]
-    other = lams[jnp.abs(logs - logs.max() + 2).at[logs.argmax()].set(jnp.inf).argmin()]
-    helpers = jnp.stack([lam, other, lams[0], lams[-1]])
+    phi = phis[logs.argmax()]
+    other = phis[jnp.abs(logs - logs.max() + 2).at[logs.argmax()].set(jnp.inf).argmin()]
+    helpers = jnp.stack([phi, other, phis[0], phis[-1]])
 
     def densities(at: Array) -> Array:
         return jnp.nan_to_num(jax.vmap(members.density, (None, 0, None))(psi, helpers, at))
@@ -102,7 +102,7 @@ def _curve(members: Members, conditional: Array, psi: Array, lams: Array, z: Arr
     )
     return _Curve(
         z,
-        lam,
+        phi,
         other,
         jnp.where(real[:, None], states[:, :2], z),
         jnp.where(real, jnp.exp(states[:, 2]), 0),
@@ -110,8 +110,8 @@ def _curve(members: Members, conditional: Array, psi: Array, lams: Array, z: Arr
 
 
 @jax.jit
-def _curves(members: Members, conditional: Array, psi: Array, lams: Array, z: Array) -> _Curve:
-    return jax.vmap(partial(_curve, members, conditional, psi, lams))(z)
+def _curves(members: Members, conditional: Array, psi: Array, phis: Array, z: Array) -> _Curve:
+    return jax.vmap(partial(_curve, members, conditional, psi, phis))(z)
 
 
 class _Likelihood(eqx.Module):
@@ -119,38 +119,38 @@ class _Likelihood(eqx.Module):
     conditional: Array
 
     def __call__(self, psi: Array, curve: _Curve) -> Array:
-        density = partial(self.members.density, psi, curve.lam)
+        density = partial(self.members.density, psi, curve.phi)
         along = jnp.log(curve.weights @ jax.vmap(density)(curve.points))
         return jnp.where(self.conditional, jnp.log(density(curve.z)) - along, along)
 
 
 @jax.jit
 def _logliks(likelihood: _Likelihood, psi: Array, curves: _Curve) -> tuple[Array, Array]:
-    """Each pair's log likelihood, and how far it moves with lambda."""
+    """Each pair's log likelihood, and how far it moves with phi."""
     each = jax.vmap(partial(likelihood, psi))
     values = each(curves)
-    return values, jnp.abs(values - each(curves._replace(lam=curves.other)))
+    return values, jnp.abs(values - each(curves._replace(phi=curves.other)))
 
 
 @jax.jit
-def _survey(members: Members, psis: Array, lams: Array) -> tuple[Array, Array]:
+def _survey(members: Members, psis: Array, phis: Array) -> tuple[Array, Array]:
     """Typical pairs, and for each field the most that its direction varies at any of them."""
     turns = np.arange(30)[:, None]
     shares = 0.05 + 0.9 * ((turns + 0.5) * np.array([0.7548776662, 0.5698402910]) % 1)
-    own = lams[np.linspace(0, len(lams) - 1, 30).round().astype(int)]
+    own = phis[np.linspace(0, len(phis) - 1, 30).round().astype(int)]
 
-    def typical(lam: Array, share: Array) -> Array:
+    def typical(phi: Array, share: Array) -> Array:
         def halve(k: Array, z: Array) -> Array:
             return (
-                z + jnp.where(members.cdfs(psis[len(psis) // 2], lam, z) < share, 32, -32) * 0.5**k
+                z + jnp.where(members.cdfs(psis[len(psis) // 2], phi, z) < share, 32, -32) * 0.5**k
             )
 
         return lax.fori_loop(0, 40, halve, jnp.zeros(2))
 
     def variation(conditional: Array, z: Array) -> Array:
-        psi, lam = (grid.ravel() for grid in jnp.meshgrid(psis, lams[::4]))
-        directions = jax.vmap(members.direction, (None, 0, 0, None))(conditional, psi, lam, z)
-        near = jax.vmap(members.densities, (0, 0, None))(psi, lam, z).min(axis=1) > 1e-4
+        psi, phi = (grid.ravel() for grid in jnp.meshgrid(psis, phis[::4]))
+        directions = jax.vmap(members.direction, (None, 0, 0, None))(conditional, psi, phi, z)
+        near = jax.vmap(members.densities, (0, 0, None))(psi, phi, z).min(axis=1) > 1e-4
         values = jnp.linalg.svdvals(jnp.where(near[:, None], jnp.nan_to_num(directions), 0))
         return jnp.where(values[0] > 0, values[1] / values[0], 1)
 
@@ -163,27 +163,27 @@ class Route(Report):
 
     members: Members
     psis: Array
-    lams: Array
+    phis: Array
     variations: Array  # of each field's direction with the parameters
-    changes: Array  # of each log likelihood with lambda
+    changes: Array  # of each log likelihood with phi
     kind: str | None = eqx.field(static=True)
 
     def _on(self, treated: Any, control: Any, psi: Any) -> tuple[_Likelihood, _Curve]:
         if self.kind is None:
-            raise ValueError("No likelihood free of lambda was found. Try ss.nuisance.cox_reid.")
-        times = read_pairs({"treated": treated, "control": control}, self.lams.dtype)
+            raise ValueError("No likelihood free of phi was found. Try ss.nuisance.cox_reid.")
+        times = read_pairs({"treated": treated, "control": control}, self.phis.dtype)
         if len(times[0]) > MOST_PAIRS:
             raise ValueError(f"Each pair keeps a curve, so the limit is {MOST_PAIRS} pairs.")
         likelihood = _Likelihood(self.members, jnp.array(self.kind == "conditional"))
         z = jnp.log(jnp.stack(times, axis=1))
         return likelihood, _curves(
-            *jax.tree.leaves(likelihood, lambda x: isinstance(x, Members)), psi, self.lams, z
+            *jax.tree.leaves(likelihood, lambda x: isinstance(x, Members)), psi, self.phis, z
         )
 
     def loglik(self, psi: Any, treated: Any, control: Any) -> Array:
         """Each pair's log likelihood at `psi`, up to a constant of its own."""
         likelihood, curves = self._on(treated, control, self.psis[len(self.psis) // 2])
-        return _certified(likelihood, as_float(psi, "psi", self.lams.dtype), curves)
+        return _certified(likelihood, as_float(psi, "psi", self.phis.dtype), curves)
 
     def fit(self, treated: Any, control: Any) -> PairFit:
         """Maximise the likelihood, and certify it again on these pairs. It cannot be traced."""
@@ -202,9 +202,9 @@ class Route(Report):
         table = Table(
             route=labels(KINDS), field_variation=self.variations, loglik_change=self.changes
         )
-        fact = f"The {self.kind} likelihood is free of lambda."
+        fact = f"The {self.kind} likelihood is free of phi."
         if self.kind is None:
-            fact = "No likelihood free of lambda was found. That does not prove that there is none."
+            fact = "No likelihood free of phi was found. That does not prove that there is none."
         return Summary("Eliminating a pair's nuisance parameter", [fact], table)
 
 
@@ -212,40 +212,40 @@ def _certified(likelihood: _Likelihood, psi: Array, curves: _Curve) -> Array:
     values, changes = _logliks(likelihood, psi, curves)
     if not (passed := np.asarray(lax.stop_gradient(changes)) < SAME_LIKELIHOOD).all():
         raise ValueError(
-            f"The likelihood of pair {passed.argmin()} could not be certified. Widen nuisance= to "
-            "cover its lambda, or psi= to cover the estimate."
+            f"The likelihood of pair {passed.argmin()} could not be certified. Widen phi= to "
+            "cover its phi, or psi= to cover the estimate."
         )
     return values
 
 
-def eliminate(treated: Callable, control: Callable, *, psi: Any, nuisance: Any) -> Route:
+def eliminate(treated: Callable, control: Callable, *, psi: Any, phi: Any) -> Route:
     """Find a marginal or conditional likelihood of a pair in which lambda does not appear.
 
     The members are independent, positive and continuous, and psi and lambda are single numbers.
-    A route is accepted only if its log likelihood is the same at two values of lambda. The search
+    A route is accepted only if its log likelihood is the same at two values of phi. The search
     cannot be traced, and needs float64.
 
     Args:
-        treated: that member's distribution function `cdf(psi, lam, y)`.
+        treated: that member's distribution function `cdf(psi, phi, y)`.
         control: the same for the other.
         psi: a range `(low, high)` in which both functions are valid.
-        nuisance: the same for lambda. It should cover the pairs to be fitted.
+        phi: the same for phi. It should cover the pairs to be fitted.
     """
     dtype = working_dtype(None)
     number = jax.ShapeDtypeStruct((), dtype)
     members = Members(*(stage(cdf, call, number, number, number) for cdf in (treated, control)))
-    psis, lams = _span(psi, "psi", 3), _span(nuisance, "nuisance", 65)
-    z, variations = _survey(members, psis, lams)
-    ends = np.asarray(jax.vmap(members.cdfs, (None, None, 0))(psis[1], lams[32], z))
+    psis, phis = _span(psi, "psi", 3), _span(phi, "phi", 65)
+    z, variations = _survey(members, psis, phis)
+    ends = np.asarray(jax.vmap(members.cdfs, (None, None, 0))(psis[1], phis[32], z))
     require(ends, "Each cdf", lambda p: (p >= 0) & (p <= 1), "a probability")
     changes = []
     for conditional in map(jnp.array, (False, True)):
-        curves = _curves(members, conditional, psis[1], lams, z)
+        curves = _curves(members, conditional, psis[1], phis, z)
         likelihood = _Likelihood(members, conditional)
         changes.append(np.max([_logliks(likelihood, at, curves)[1] for at in psis]))
     passed = (np.asarray(variations) < SAME_FIELD) & (np.array(changes) < SAME_LIKELIHOOD)
     kind = KINDS[passed.argmax()] if passed.any() else None
-    return Route(members, psis, lams, variations, jnp.array(changes), kind)
+    return Route(members, psis, phis, variations, jnp.array(changes), kind)
 
 
 def _span(ends: Any, name: str, size: int) -> Array:

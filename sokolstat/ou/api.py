@@ -43,7 +43,7 @@ def path(
     time_unit: str | None = None,
     shared_course: bool = True,
     penalties: Any = None,
-    weights: Any = None,
+    penalty_weights: Any = None,
     standardize: bool = True,
     fit_mean: bool = True,
     risk: bool = True,
@@ -56,12 +56,12 @@ def path(
 
     With `standardize=False` and `fit_mean=False`, each drift minimises, over n steps,
 
-        sum_k |X_k - exp(dt B) X_(k-1)|^2 / (2 n) + penalty * sum_ij weights_ij |B_ij|
+        sum_k |X_k - exp(dt B) X_(k-1)|^2 / (2 n) + penalty * sum_ij w_ij |B_ij|
 
     subject to `dt * B_ii >= -5`. `df` is Stein's divergence `tr(J^-1 G)` (Hansen and Sokol, 2014),
     and `risk` estimates the summed squared error of the one-step predictions. Both treat the
     earlier row of each step as fixed. The results are differentiable in `series`, `dt`, `inputs`,
-    `penalties` and `weights`, except where an edge enters or leaves.
+    `penalties` and `penalty_weights`, except where an edge enters or leaves.
 
     Args:
         series: rows by variables, as an array, a frame or a dictionary. NaN marks a missing cell.
@@ -76,7 +76,8 @@ def path(
         time_unit: the unit of the rates for dates, from "microsecond" to "year"; "day" by default.
         shared_course: remove the mean course of replicates that share their times.
         penalties: by default 30, from the empty network to below the noise. Their order is kept.
-        weights: (p, p); 0 frees an entry and infinity forbids it. By default 1 off the diagonal.
+        penalty_weights: w, of shape (p, p); 0 frees an entry and infinity forbids it. By default 1
+            off the diagonal.
         standardize: apply the objective to variables of unit variance. B is in the data's units.
         fit_mean: fit A and any shared course; otherwise both are zero.
         risk: compute `df` and `risk`.
@@ -95,7 +96,7 @@ def path(
     reading = Reading(dt, names, time_unit, shared_course, bool(fit_mean), dtype, roles)
     rows, about = reading.of(series, "moments")
     plan = PathPlan(count(nodes, "nodes", 2), bool(fit_mean), bool(risk))
-    arrays = _inputs(rows, about, dtype, weights, penalties, standardize, tolerance)
+    arrays = _inputs(rows, about, dtype, penalty_weights, penalties, standardize, tolerance)
     return settle(dataclasses.replace(_run(plan, arrays, about), about=about), throw=throw)
 
 
@@ -114,7 +115,7 @@ def fit(
     bootstrap: int = 0,
     key: Array | None = None,
     penalties: Any = None,
-    weights: Any = None,
+    penalty_weights: Any = None,
     standardize: bool = True,
     fit_mean: bool = True,
     tolerance: float | None = None,
@@ -156,7 +157,7 @@ def fit(
         capacity = max(256 if select == "network" else 1024, per_row * len(about.names))
     sizes = count(capacity, "capacity", 1), bootstrap
     plan = NetworkPlan(count(nodes, "nodes", 2), bool(fit_mean), True, select, *sizes)
-    arrays = _inputs(rows, about, dtype, weights, penalties, standardize, tolerance)
+    arrays = _inputs(rows, about, dtype, penalty_weights, penalties, standardize, tolerance)
     net = _run(plan, arrays._replace(key=key if bootstrap else None), about)
     net = dataclasses.replace(net, path=dataclasses.replace(net.path, about=about))
     return settle(net, throw=throw)
@@ -173,11 +174,11 @@ def _inputs(
 ) -> Inputs:
     p = len(about.names)
     weights = as_float(
-        1 - np.eye(p) if weights is None else _aligned(weights, about), "weights", dtype
+        1 - np.eye(p) if weights is None else _aligned(weights, about), "penalty_weights", dtype
     )
     if weights.shape != (p, p):
-        raise ValueError(f"weights must have shape {(p, p)}, got {weights.shape}.")
-    require(weights, "weights", lambda w: w >= 0, "zero, positive or infinite")
+        raise ValueError(f"penalty_weights must have shape {(p, p)}, got {weights.shape}.")
+    require(weights, "penalty_weights", lambda w: w >= 0, "zero, positive or infinite")
     if penalties is not None:
         penalties = levels_of(penalties, "penalties", dtype)
         require_room(3 * len(penalties) * p**2, "The path", "Give fewer penalties.")
@@ -189,15 +190,17 @@ def _inputs(
 
 def _aligned(weights: Any, about: About) -> Any:
     """A frame of weights whose labels are the variables, put in their order."""
-    table = frames.columns(weights, "weights")
+    table = frames.columns(weights, "penalty_weights")
     if table is None:
         return weights
-    matrix = frames.matrix(table, "weights")
+    matrix = frames.matrix(table, "penalty_weights")
     if matrix.shape[0] != matrix.shape[1]:
         return matrix
     labels = frames.row_labels(weights) or list(range(len(table)))
     labels = list(table) if labels == list(range(len(table))) else labels
-    return matrix[np.ix_(*(frames.positions(x, about.names, "weights") for x in (labels, table)))]
+    return matrix[
+        np.ix_(*(frames.positions(x, about.names, "penalty_weights") for x in (labels, table)))
+    ]
 
 
 def _run(plan: PathPlan, inputs: Inputs, about: About) -> Any:

@@ -15,7 +15,7 @@ from sokolstat.ou.clock import duration
 from sokolstat.ou.outlook import Ending, input_levels
 from sokolstat.ou.series import About
 from sokolstat.sde import Effect, Forecast, OrnsteinUhlenbeck, TotalEffects, linear
-from sokolstat.sde.linear_effects import Uncertainty
+from sokolstat.sde.linear_effects import Uncertainty, mean_errors
 
 _CONDITIONAL = "Standard errors are conditional on selection: they treat the chosen edges as given."
 _RULES = {
@@ -149,9 +149,10 @@ class Network(_SeriesFit):
             raise ValueError(f"Give the future level of {missing} in inputs=.")
         knots, pushes = self.ending.forcing([given[name] for name in self.about.inputs], t)
         process = linear.Linear(self.drift, self.intercept, self.noise_cov)
-        mean, cov = linear.pushed(process, (self.last, self.ending.covariance), knots, pushes)
+        mean, cov = linear.forced(process, (self.last, self.ending.covariance), knots, pushes)
+        errors = mean_errors(process, self.last, knots, pushes, self.uncertainty)
         asked = jnp.searchsorted(knots, t)
-        return Forecast.gaussian(t, mean[asked], cov[asked], level, self.names)
+        return Forecast.gaussian(t, mean[asked], cov[asked], level, self.names, errors[asked])
 
     def effect(
         self,

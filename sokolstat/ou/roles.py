@@ -106,6 +106,8 @@ class Source:
         names = tuple(key for key in self.table if key not in self.taken)
         if not names:
             raise ValueError("series has no columns left to model.")
+        for key in names:
+            frames.require_uncoded(self.table[key], f"Column {key!r}", _HINT)
         columns = [frames.numbers(self.table[key], f"Column {key!r}", _HINT) for key in names]
         return np.stack(columns, axis=1), names
 

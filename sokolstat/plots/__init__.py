@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from sokolstat import counting
+from sokolstat.core.replication import Replicates
 from sokolstat.estimation import CurveFit, Estimate, GroupedFit
 from sokolstat.ica import CausalOrder, Components, Contamination
 from sokolstat.nuisance import Adjusted, ModelSet, PairFit, SparseCovariance, WideFit
@@ -19,7 +20,7 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
     """Draw a result, and return the matplotlib figure.
 
     Args:
-        result: any result, such as a network, a fit, a path, an effect or a graph; or a
+        result: a network, a fit, a path, an effect, a graph or the runs of `replicate`; or a
             dictionary of survival curves to compare.
         kind: for a network, "network" (the default), "drift" for a heat map, or "path". For a
             curve, "fit" (the default), "residuals", "normal" or "profile". For other estimates,
@@ -28,7 +29,7 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
             or "rescaling". For a treatment, "effect" (the default) or "weights".
         figure: a matplotlib figure or subfigure to draw on, instead of a new one.
     """
-    from sokolstat.plots import curves, events, fits, networks, nuisance, risk, sources, style
+    from sokolstat.plots import curves, events, fits, networks, nuisance, risk, runs, sources, style
 
     estimate = {"estimates": fits.estimates, "profile": fits.profiles}
     process = {
@@ -84,6 +85,7 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
         PairFit: {"estimates": nuisance.intervals},
         WideFit: {"estimates": nuisance.intervals},
         SparseCovariance: {"structure": nuisance.covariance},
+        Replicates: {"histograms": runs.histograms},
         ModelSet: {"terms": nuisance.model_set},
     }
     several = list(result.values()) if type(result) is dict else []

@@ -63,13 +63,16 @@ def rescaling(check: Rescaling, canvas: Canvas) -> Any:
         axes.axline((0, 0), slope=1, color="grey", ls=":")
         axes.plot(-np.log1p(-(shown + 0.5) / len(gaps)), np.sort(gaps)[shown], ".", color=NEGATIVE)
         axes.set(xlabel="exponential quantile", ylabel="rescaled gap")
-        axes.set_title(f"{name}: p = {p_value:.2g}", size=10, **PLAIN)
+        axes.set_title(
+            f"{name}: p {'≤' if check.conservative else '='} {p_value:.2g}", size=10, **PLAIN
+        )
     return figure
 
 
 def _steps(axes: Any, curves: Curves, j: int = 0, *, band: bool = True, **style: Any) -> None:
     times, end = curves.times, float(curves.steps.end)
-    before = min(0, np.nextafter(times[0], -np.inf)) if len(times) else 0
+    first = np.nextafter(times[0], -np.inf) if len(times) else 0
+    before = 0 if 0 <= first <= end / 2 else first  # calendar times do not begin at zero
     grid = np.r_[before, times[_thinned(len(times))], end]
     found = curves.at(grid)
     middle, *limits = (

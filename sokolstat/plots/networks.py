@@ -10,10 +10,8 @@ from sokolstat.core.graphs import Graph
 from sokolstat.core.report import labels
 from sokolstat.ica import CausalOrder
 from sokolstat.ou import Network
-from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas
+from sokolstat.plots.style import INK, MOST_LABELS, NEGATIVE, PLAIN, POSITIVE, Canvas, heat
 from sokolstat.sde import TotalEffects
-
-MOST_LABELS = 120
 
 
 def _standardised(net: Network) -> np.ndarray:
@@ -99,7 +97,7 @@ def _circle(effects: np.ndarray, names: np.ndarray, title: str, canvas: Canvas) 
 def heat_map(net: Network, canvas: Canvas) -> Any:
     """The standardised drift. The own rates, usually far larger, do not set the colour scale."""
     names = labels(net.names)
-    return _heat(_standardised(net), names, names, "Drift", "standardised drift", canvas)
+    return _drivers(_standardised(net), names, names, "Drift", "standardised drift", canvas)
 
 
 def total_effects(total: TotalEffects, canvas: Canvas) -> Any:
@@ -108,22 +106,17 @@ def total_effects(total: TotalEffects, canvas: Canvas) -> Any:
     effects = np.where(doubtful | (names[:, None] == causes), 0, total.estimate)
     title = "Long-run total effects" + "\n? may be zero" * bool(doubtful.any())
     title += "\ngrey has no limit" * bool(np.isnan(effects).any())
-    figure = _heat(effects, names, causes, title, "change for each unit of the driver", canvas)
+    figure = _drivers(effects, names, causes, title, "change for each unit of the driver", canvas)
     figure.axes[0].scatter(*np.nonzero(doubtful.T), marker="$?$", color=INK, linewidths=0)
     return figure
 
 
-def _heat(effects: Any, names: Any, drivers: Any, title: str, label: str, canvas: Canvas) -> Any:
+def _drivers(effects: Any, names: Any, drivers: Any, title: str, label: str, canvas: Canvas) -> Any:
     p, sizes = len(names), np.nan_to_num(np.abs(effects))
     side = min(4.5 + p / 12, 12)
     figure = canvas(side + 1, side)
     axes = figure.subplots()
     limit = sizes[names[:, None] != drivers].max(initial=0) or sizes.max() or 1
-    image = axes.imshow(effects, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    figure.colorbar(image, ax=axes, extend="both", shrink=0.8, label=label)
-    if p <= MOST_LABELS:
-        size = 10 if p <= 20 else 6
-        axes.set_xticks(range(len(drivers)), drivers, rotation=90, size=size, **PLAIN)
-        axes.set_yticks(range(p), names, size=size, **PLAIN)
+    heat(axes, effects, limit, names, drivers, extend="both", label=label)
     axes.set(xlabel="driver", ylabel="target", title=title, facecolor="grey")
     return figure

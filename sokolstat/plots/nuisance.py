@@ -6,9 +6,11 @@ import numpy as np
 
 from sokolstat.core.report import labels
 from sokolstat.nuisance import Adjusted, ModelSet, PairFit, SparseCovariance, WideFit
-from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas
+from sokolstat.plots import fits
+from sokolstat.plots.style import INK, NEGATIVE, PLAIN, POSITIVE, Canvas, heat
 
-MOST_LABELS, MOST_INTERVALS = 60, 30
+MOST_INTERVALS = 30
+_NO_EFFECT = {"ratio": 1, "order": 1, "difference": 0}
 
 
 def adjusted(fit: Adjusted, canvas: Canvas) -> Any:
@@ -27,25 +29,16 @@ def intervals(fit: WideFit | PairFit, canvas: Canvas) -> Any:
     """The leading rows of the summary."""
     summary = fit.summary()
     table = summary.table[:MOST_INTERVALS]
-    axes, rows = (figure := canvas(6, 1.5 + 0.25 * len(table))).subplots(), np.arange(len(table))
-    axes.hlines(rows, table["lower"], table["upper"], color=NEGATIVE)
-    axes.plot(table["estimate"], rows, "o", color=NEGATIVE, ms=4)
-    axes.set_yticks(rows, next(iter(table.columns.values())), **PLAIN)
-    axes.axvline(isinstance(fit, PairFit) and len(table) > 1, color=INK, lw=0.8)
+    axes = (figure := canvas(6, 1.5 + 0.25 * len(table))).subplots()
+    names = next(iter(table.columns.values()))
+    fits.intervals(axes, names, table["estimate"], table["lower"], table["upper"])
+    no_effect = _NO_EFFECT.get(fit.method) if isinstance(fit, PairFit) else 0
+    if no_effect is not None:
+        axes.axvline(no_effect, color=INK, lw=0.8)
     shown = f" (the {len(table)} most significant)" if len(summary.table) > len(table) else ""
     axes.set(xlabel=f"estimate and 95% limits{shown}")
     axes.set_title(summary.title, size=10)
-    axes.invert_yaxis()
     return figure
-
-
-def _heat(figure: Any, axes: Any, matrix: np.ndarray, names: np.ndarray, label: str) -> None:
-    limit = np.abs(matrix).max(initial=0) or 1
-    image = axes.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
-    figure.colorbar(image, ax=axes, shrink=0.7, label=label)
-    shown = names[: len(names) * (len(names) <= MOST_LABELS)]
-    axes.set_xticks(range(len(shown)), shown, rotation=90, size=7, **PLAIN)
-    axes.set_yticks(range(len(shown)), shown, size=7, **PLAIN)
 
 
 def covariance(fit: SparseCovariance, canvas: Canvas) -> Any:
@@ -53,7 +46,8 @@ def covariance(fit: SparseCovariance, canvas: Canvas) -> Any:
     order = np.concatenate(fit.blocks())
     sparse = np.asarray(fit.sparse)[order][:, order] * (1 - np.eye(len(order)))
     left, right = (figure := canvas(11, 5)).subplots(1, 2, width_ratios=[3, 2])
-    _heat(figure, left, sparse, labels(fit.names)[order], "entry off the diagonal")
+    names = labels(fit.names)[order]
+    heat(left, sparse, np.abs(sparse).max() or 1, names, names, label="entry off the diagonal")
     left.set(title=f"Sparse on the scale {fit.scale:g}")
     losses = np.asarray(fit.losses) - np.min(np.asarray(fit.losses))
     for scale, thresholds, loss in zip(fit.scales, np.asarray(fit.thresholds), losses, strict=True):
@@ -74,6 +68,7 @@ def model_set(models: ModelSet, canvas: Canvas) -> Any:
     left.set_yticks(range(len(order)), names, size=8, **PLAIN)
     left.set(xlabel=f"share of the models ({len(models)})", xlim=(0, 1), title="Inclusion")
     left.invert_yaxis()
-    _heat(figure, right, models.substitution[order][:, order], names, "gain in frequency")
+    gains = models.substitution[order][:, order]
+    heat(right, gains, np.abs(gains).max(initial=0) or 1, names, names, label="gain in frequency")
     right.set(xlabel="stands in", ylabel="absent", title="Substitution")
     return figure

@@ -15,7 +15,7 @@ POSITIVE, NEGATIVE, INK = "#b2182b", "#2166ac", "#333333"
 # Keywords for any text that holds the user's names, where `$` is not mathematics.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
-MOST_PANELS = 60
+MOST_PANELS, MOST_LABELS = 60, 120
 
 
 @contextmanager
@@ -41,6 +41,18 @@ def panels(canvas: Canvas, count: int, width: float, height: float) -> tuple[Any
     columns = math.ceil(count / rows)
     figure = canvas(columns * width, rows * height + 0.3)
     return figure, [figure.add_subplot(rows, columns, j + 1) for j in range(count)]
+
+
+def heat(axes: Any, matrix: Any, limit: float, rows: Any, columns: Any, **bar: Any) -> None:
+    """A matrix in colours that are full at `limit`, with its names if they fit."""
+    image = axes.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    axes.figure.colorbar(image, ax=axes, shrink=0.8, **bar)
+    if len(rows) <= MOST_LABELS:
+        size = 10 if len(rows) <= 20 else 6
+        axes.set_xticks(range(len(columns)), columns, rotation=90, size=size, **PLAIN)
+        axes.set_yticks(range(len(rows)), rows, size=size, **PLAIN)
+    else:
+        axes.set(xticks=[], yticks=[])
 
 
 def name_lines(axes: Any, lines: list, names: Any) -> None:

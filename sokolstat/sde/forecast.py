@@ -24,10 +24,14 @@ class Forecast(Report):
     upper: Float[Array, "times p"]
     level: Array
     names: tuple = eqx.field(static=True)
+    fitted: bool = eqx.field(static=True)  # the bands allow for the error of the drift
 
     @classmethod
-    def gaussian(cls, t: Any, mean: Array, cov: Array, level: Any, names: tuple) -> "Forecast":
-        return cls(jnp.asarray(t), *_bands(mean, cov, probability(level, mean.dtype)), names=names)
+    def gaussian(
+        cls, t: Any, mean: Array, cov: Array, level: Any, names: tuple, errors: Array | None = None
+    ) -> "Forecast":
+        bands = _bands(mean, cov, errors, probability(level, mean.dtype))
+        return cls(jnp.asarray(t), *bands, names=names, fitted=errors is not None)
 
     def __repr__(self) -> str:
         return f"Forecast(mean of shape {self.mean.shape})"
@@ -40,12 +44,15 @@ class Forecast(Report):
             variable=np.tile(labels(self.names), len(self.times)),
             **{key: np.ravel(np.asarray(getattr(self, key))) for key in ("mean", "lower", "upper")},
         )
-        note = f"Bands are pointwise at {100 * self.level:.4g}%, and take the parameters as known."
+        scope = "allow for the drift's error" if self.fitted else "take the parameters as known"
+        note = f"Bands are pointwise at {100 * self.level:.4g}%, and {scope}."
         return Summary("Forecast", [], table, [note])
 
 
 @jax.jit
-def _bands(mean: Array, covariance: Array, level: Array) -> tuple[Array, Array, Array, Array]:
-    variance = jnp.diagonal(covariance, axis1=1, axis2=2)
+def _bands(
+    mean: Array, covariance: Array, errors: Array | None, level: Array
+) -> tuple[Array, Array, Array, Array]:
+    variance = jnp.diagonal(covariance, axis1=1, axis2=2) + (0 if errors is None else errors**2)
     half = ndtri((1 + level) / 2) * root_of(jnp.maximum(variance, 0))
     return mean, mean - half, mean + half, level

@@ -59,7 +59,7 @@ def moments(process: Linear, x0: Array, times: Array) -> tuple[Array, Array]:
 
 @jax.jit
 @precise
-def pushed(process: Linear, start: tuple[Array, Array], knots: Array, pushes: Array) -> tuple:
+def forced(process: Linear, start: tuple[Array, Array], knots: Array, pushes: Array) -> tuple:
     """The moments at increasing `knots` from a Gaussian start, with a push up to each knot."""
     process, scale = process.balanced()
     scales = jnp.outer(scale, scale)

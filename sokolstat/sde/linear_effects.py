@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sokolstat.core.devices import precise
-from sokolstat.core.expm import balance
+from sokolstat.core.expm import balance, expm
 from sokolstat.core.graphs import downstream
 from sokolstat.core.linalg import root_of
 from sokolstat.core.status import Status, first_failure
 from sokolstat.sde.linear import Linear, resting, stable_block
 
 MOST_WORK = 3e10  # matrix functions, times the cube of their size
+PIECES = 16  # of the span between two times of a forecast
 
 
 class Uncertainty(NamedTuple):
@@ -100,6 +101,36 @@ def contrast(inputs: tuple[Linear, Any, Array, Array, Array, Uncertainty | None]
         (jnp.isfinite(both), Status.UNSTABLE),
     )
     return Contrast(both[:, 0], both[:, 1], estimate, jnp.where(reached, se, 0), status)
+
+
+@jax.jit
+@precise
+def mean_errors(
+    process: Linear, x0: Array, knots: Array, pushes: Array, uncertainty: Uncertainty
+) -> Array:
+    """The standard errors of the means that `forced` gives, to within a few percent.
+
+    The means' slopes in the terms follow the drift too, forced by the mean itself. Taking that as
+    constant in each of some pieces saves a matrix function for every term.
+    """
+    (scaled, scale), (rows, columns, *moves, _) = process.balanced(), uncertainty
+    p, blank = len(x0), jnp.zeros((len(x0), len(rows)), x0.dtype)
+
+    def advance(state: tuple[Array, Array], item: tuple[Array, Array]) -> tuple:
+        step = item[0] / PIECES
+        generator = jnp.hstack([step * scaled.drift, jnp.eye(p, dtype=x0.dtype)])
+        carry, average = jnp.split(expm(jnp.pad(generator, ((0, p), (0, 0))))[:p], 2, axis=1)
+        shift = step * average @ (scaled.intercept + item[1] / scale)
+
+        def piece(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            later = carry @ state[0] + shift
+            force = moves[0] * (scale * (state[0] + later) / 2)[columns] + moves[1]
+            return later, carry @ state[1] + step * average[:, rows] * force / scale[rows]
+
+        state = lax.fori_loop(0, PIECES, piece, state)
+        return state, scale * uncertainty.se(state[1])
+
+    return lax.scan(advance, (x0 / scale, blank), (jnp.diff(knots, prepend=0), pushes))[1]
 
 
 @jax.jit

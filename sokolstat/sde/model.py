@@ -121,7 +121,7 @@ class SDE(Variables):
         throw: bool,
         clamps: Any,
     ) -> Paths:
-        times, size = read_times(times), 1 if paths is None else count(paths, "paths", 1)
+        times, size = read_times(times, 2), 1 if paths is None else count(paths, "paths", 1)
         self._require_room(size, len(times[0]))
         values, status = self._run([self], times[1], x0, step, key, size, solver, clamps=clamps)
         found = Paths(

@@ -118,11 +118,20 @@ class OrnsteinUhlenbeck(Variables):
         return Forecast.gaussian(t, *self.moments(x0, t), level, self.names)
 
     def simulate(
-        self, times: Any, x0: Any = None, *, key: Array, paths: int | None = None
+        self,
+        times: Any,
+        x0: Any = None,
+        *,
+        key: Array,
+        paths: int | None = None,
+        throw: bool = True,
     ) -> Paths:
-        """Exact paths at increasing `times`. They start at `x0`, or else in the long-run law."""
+        """Exact paths from the first of `times`, at which they are in `x0` or the long-run law."""
         require_key(key, "A simulation")
-        (times, steps), size = read_times(times), 1 if paths is None else count(paths, "paths", 1)
+        (times, steps), size = (
+            read_times(times, 1 if x0 is None else 2),
+            1 if paths is None else count(paths, "paths", 1),
+        )
         self._require_room(size, len(times))
         (first, rest), shape = jax.random.split(key), (size, len(self.names))
         if x0 is None:
@@ -135,7 +144,7 @@ class OrnsteinUhlenbeck(Variables):
         found = Paths(
             jnp.asarray(times), values[0] if paths is None else values, status, self.names
         )
-        return settle(found, throw=True)
+        return settle(found, throw=throw)
 
     def _settled(self) -> tuple[Array, Array]:
         mean, covariance = self.stationary()

@@ -95,11 +95,13 @@ def finite(value: Any, name: str, dtype: DTypeLike) -> Any:
     return array
 
 
-def read_times(times: Any) -> tuple[Any, Any]:
+def read_times(times: Any, fewest: int = 1) -> tuple[Any, Any]:
     """Increasing times, and the spans between them."""
     times = jnp.asarray(times, float) if is_traced(times) else finite(times, "times", np.float64)
-    if times.ndim != 1 or not len(times):
-        raise ValueError(f"times must be a vector that begins at the start, got {times.shape}.")
+    if times.ndim != 1 or len(times) < fewest:
+        raise ValueError(
+            f"times must be a vector that begins at the start, as in [0, 5], got {times.shape}."
+        )
     spans = times[1:] - times[:-1]
     require(spans, "diff(times)", lambda spans: spans >= 0, "zero or positive")
     return times, spans

@@ -59,7 +59,7 @@ def test_inversion_and_thinning_draw_from_one_law():
     for measure in (lambda x: x.counts[:, 0], lambda x: x.counts[:, 1], lambda x: x.times[:, 2]):
         assert stats.ks_2samp(measure(ours), measure(theirs)).pvalue > 0.01
     long = HAWKES.simulate(5000.0, key=KEY)
-    assert counting.time_rescaling(HAWKES, long).p_value > 0.01
+    assert counting.time_rescaling(HAWKES, long).p_value.min() > 0.01
     assert np.array_equal(long.times, HAWKES.simulate(5000.0, key=KEY, capacity=30_000).times)
     assert not Hawkes(0.0, 0.5, 1.0).simulate(9.0, key=KEY).counts.any()
     assert not jax.jit(lambda b: Hawkes(1.0, b, 1.0).simulate(9.0, key=KEY).ok)(-0.5)
@@ -239,18 +239,18 @@ def test_dyadic_approximations_converge():
     times = np.linspace(0, 1, steps + 1)
     brownian = np.pad(rng.normal(0, steps**-0.5, (200, steps)), ((0, 0), (1, 0))).cumsum(axis=1)
     path, truth = brownian + jumps.cumsum(axis=1) - 3 * times, 1 + jumps.sum(axis=1)
-    gaps = [counting.quadratic_variation(path, level=n)[:, -1] - truth for n in (6, 10, 14)]
+    gaps = [counting.quadratic_variation(path, depth=n)[:, -1] - truth for n in (6, 10, 14)]
     assert np.std(gaps[0]) > 2 * np.std(gaps[1]) > 4 * np.std(gaps[2]) and np.std(gaps[2]) < 0.12
     exponential = counting.stochastic_exponential(path, jumps=jumps, continuous_variation=times)
     assert_allclose(exponential[:, -1], 2.0 ** jumps.sum(axis=1) * np.exp(brownian[:, -1] - 3.5))
 
     waits = rng.exponential(size=4000)
-    for level, distance in ((4, 0.025), (8, 0.0016)):
+    for depth, distance in ((4, 0.025), (8, 0.0016)):
         found = counting.dyadic_compensator(
             lambda s, t, x: (1 - x) * -jnp.expm1(s - t),
             times[::64] >= waits[:, None],
             end=1,
-            level=level,
+            depth=depth,
         )
         assert_allclose(np.abs(found[:, -1] - np.minimum(waits, 1)).mean(), distance, rtol=0.06)
 
@@ -315,3 +315,10 @@ def test_the_parallel_form_of_the_excitation_is_the_sequential_one():
     moved = rng.random(50) < 0.7
     rows = moved * rng.random(50), moved, rng.integers(0, 3, (50, 1)) == np.arange(2)
     assert_allclose(jax.jit(excitation._at_once)(*rows), excitation._in_turn(*rows), atol=1e-14)
+
+
+def test_calendar_times_need_their_start():
+    years = np.random.default_rng(0).uniform(2000, 2020, 100)
+    with pytest.raises(ValueError, match="Give start="):
+        counting.hawkes(years, end=2020)
+    assert Events(years, start=0, end=2020).counts == 100

@@ -214,3 +214,15 @@ def test_separation_and_collinearity_are_named():
         cox(frame[["age", "stop", "event"]], stop=frame.stop, event=frame.event)
     with pytest.raises(ValueError, match="collinear at every event time"):
         aalen(frame.assign(year=3.3), **ROLES)
+
+
+def test_the_median_and_its_limits_are_r_s():
+    # R's aml, with survfit(conf.type = "log-log", robust = TRUE).
+    stop = [9, 13, 13, 18, 23, 28, 31, 34, 45, 48, 161, 5, 5, 8, 8, 12, 16, 23, 27, 30, 33, 43, 45]
+    event = [1, 1, 0, 1, 1, 0, 1, 1, 0, 1, 0, 1, 1, 1, 1, 1, 0, 1, 1, 1, 1, 1, 1]
+    found = kaplan_meier(stop=stop, event=event).quantile([0.5, 0.75])
+    assert [found[key].tolist() for key in ("time", "lower", "upper")] == [
+        [27, 43],
+        [13, 30],
+        [34, np.inf],
+    ]

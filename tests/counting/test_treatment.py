@@ -194,3 +194,10 @@ def test_pictures():
         figure.canvas.draw()
         assert figure.axes[0].has_data()
         pyplot.close(figure)
+
+
+def test_a_period_without_treatment_has_no_effect_to_report():
+    cohort = pd.DataFrame(simulate_cohort(1500, key=jax.random.key(3)))
+    cohort["treated"] = cohort["treated"].astype(bool) & (cohort["start"] > 0.8)
+    with pytest.raises(ss.FitError, match="everyone at risk is in one arm"):
+        treatment_effect(cohort, covariates="ill")

@@ -201,3 +201,69 @@ def test_an_ode_model_works_in_forward_mode_and_otherwise_is_told_to():
     )
     with pytest.raises(ValueError, match=r"diffrax\.ForwardMode"):
         ss.nls(solved(diffrax.RecursiveCheckpointAdjoint()), X, Y, START)
+
+
+def _two_decays(b, x):
+    return b[0] * jnp.exp(-b[1] * x), b[2] * jnp.exp(-b[3] * x)
+
+
+@pytest.mark.parametrize("loss", ["squares", "huber"])
+def test_a_response_s_errors_do_not_depend_on_another_s_units(loss):
+    start, noise = np.array([1, 1, 100, 0.5]), np.random.default_rng(0).normal(0, 0.02, (40, 2))
+    y = np.column_stack(_two_decays(start, X)) + noise * [1, 100]
+    fit = ss.nls(_two_decays, X, y, start, loss=loss)
+    alone = ss.nls(lambda b, x: b[0] * jnp.exp(-b[1] * x), X, y[:, 0], start[:2], loss=loss)
+    assert_allclose(fit.se[:2], alone.se, rtol=1e-6 if loss == "squares" else 0.2)
+    assert "responses have the weights" in str(fit.summary())
+    assert_allclose(np.log10(fit.band(X[:1], kind="prediction").se[0] / 0.02), [0, 2], atol=0.25)
+
+
+def test_responses_of_like_noise_stay_pooled():
+    y = np.c_[noisy(1), noisy(2)]
+    fit = ss.nls(lambda b, x: (decay(b, x),) * 2, X, y, START)
+    long = ss.nls(decay, np.r_[X, X], y.T.ravel(), START)
+    assert_allclose([fit.params, fit.se], [long.params, long.se], rtol=1e-7)
+
+
+@pytest.mark.slow
+def test_weighted_responses_are_differentiable_and_a_masked_failure_adds_zero():
+    y, way = np.c_[noisy(1), 30 * noisy(2)], np.sin(np.arange(80)).reshape(40, 2)
+
+    def rate(move, y):
+        fit = ss.nls(lambda b, x: (decay(b, x), 30 * decay(b, x)), X, y + move * way, START)
+        return jnp.where(fit.ok, fit.params[1] + fit.se[1], 0)
+
+    total = jax.jit(
+        jax.grad(lambda h: jax.vmap(rate, (None, 0))(h, np.stack([y, y * np.nan])).sum())
+    )
+    assert_allclose(total(0.0), (rate(1e-5, y) - rate(-1e-5, y)) / 2e-5, rtol=1e-4)
+
+
+def test_a_weight_of_zero_has_its_one_sided_derivative():
+    y = np.array([0.0, 1, 10, -1])
+
+    def curve(w):
+        return ss.nls(
+            lambda b, x: b + 0 * jnp.sqrt(b + x), np.sign(y + 0.5), y, 0.4, weights=w
+        ).params
+
+    def likelihood(w):
+        return ss.mle(lambda b, y: 0 * jnp.sqrt(b + y) - (y - b) ** 2 / 2, y, 0.4, weights=w).params
+
+    for mean in curve, likelihood:  # the last row is one at which the function fails
+        slopes = jax.grad(mean)(np.array([1.0, 1, 0, 0]))
+        assert_allclose(slopes[:3], [-0.25, 0.25, 4.75])
+        assert np.isfinite(slopes[3])
+
+
+def test_labels_are_those_of_the_fit():
+    table = pd.DataFrame({"sex": [*"fmfmfm"]})
+    y = np.array([1, 3, 1.5, 3.5, 0.5, 2.5])
+    fit = ss.nls(lambda b, x: b[0] + b[1] * (x.sex == "m"), table, y, [0, 0])
+    assert_allclose(fit.predict({"sex": ["m", "f"]}), [3, 1])
+    assert_allclose(fit.predict({"sex": ["f"]}), [1])
+    for labels, message in (["m", "M"], "holds 'M'"), (["m", None], "in every row"):
+        with pytest.raises(ValueError, match=message):
+            fit.predict({"sex": labels})
+    with pytest.raises(ValueError, match=r"No row has the label 'M'.* 'f', 'm'"):
+        ss.nls(lambda b, x: b[0] + b[1] * (x.sex == "M"), table, y, [0, 0])

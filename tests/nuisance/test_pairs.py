@@ -45,8 +45,8 @@ def test_censored_pairs_are_used_validly_or_refused():
     coarse = np.ceil(2 * times.reshape(2, -1)) / 2
     with pytest.raises(ss.FitError, match="same recorded time"):
         matched_pairs(*np.minimum(coarse, 2), events=tuple(coarse <= 2))
-    one_sided = matched_pairs([1, 2], [3, 4], events=([1, 1], [0, 0]))
-    assert_allclose(one_sided.confint(), [(1 / (0.025**-0.5 - 1)) ** 0.5, np.inf], rtol=1e-9)
+    with pytest.raises(ss.FitError, match=f"above {(0.025**0.5 / (1 - 0.025**0.5)) ** 0.5:.4f}"):
+        matched_pairs([1, 2], [3, 4], events=([1, 1], [0, 0]))
     with pytest.raises(ValueError, match=r"control must be positive.*\[1\]"):
         matched_pairs([1, 2], [3, 0])
 
@@ -116,7 +116,7 @@ ROUTES = {
 @pytest.mark.parametrize("name", ROUTES)
 def test_the_search_finds_each_model_s_route(name):
     (members, kind, closed), (t, c) = ROUTES[name], simulate("ratio", 1.0, (30,)).clip(max=1.5)
-    route = eliminate(*members, psi=(0.3, 0.9), nuisance=(1, 4))
+    route = eliminate(*members, psi=(0.3, 0.9), phi=(1, 4))
     assert route.kind == kind
     if closed is not None:
         found = route.loglik(0.8, t, c) - route.loglik(0.4, t, c)
@@ -127,3 +127,12 @@ def test_the_search_finds_each_model_s_route(name):
         assert "does not prove" in route.summary()
         with pytest.raises(ValueError, match="No likelihood"):
             route.fit(t, c)
+
+
+def test_rounded_times_are_refused_and_the_order_needs_no_exponential_law():
+    treated, control = np.random.default_rng(0).exponential(size=(2, 2000)) / [[2], [0.5]]
+    with pytest.raises(ss.FitError) as error:
+        matched_pairs(np.ceil(2 * treated), np.ceil(2 * control))
+    assert error.value.status == ss.Status.TOO_MANY_TIES
+    lower, upper = matched_pairs(treated**0.5, control**0.5, model="order").confint()
+    assert lower < 2 < upper

@@ -24,7 +24,7 @@ def test_a_long_series_recovers_drift_mean_and_noise():
 
 def test_with_every_entry_free_it_is_the_autoregression():
     series = regular(1, 3, 300, 0.5)[1] + 5
-    net = ss.ou.fit(series, 0.5, weights=np.zeros((3, 3)))
+    net = ss.ou.fit(series, 0.5, penalty_weights=np.zeros((3, 3)))
     design = np.c_[series[:-1], np.ones(300)]
     coefficients = np.linalg.lstsq(design, series[1:])[0]
     transition, residuals = coefficients[:3].T, series[1:] - design @ coefficients
@@ -253,3 +253,18 @@ def test_missing_cells_use_the_rest_of_the_row():
     assert np.abs(np.asarray(net.drift) - drift)[drift != 0].mean() < 0.07
     assert_allclose(np.diag(net.noise_cov), 1, atol=0.12)
     assert f"{np.isnan(series).sum()} missing cells" in net.summary()
+
+
+def test_forecast_bands_add_the_delta_method_s_variance():
+    net, times = ss.ou.fit((regular(3, 3, 300, 0.5)[1] + 4) * [1, 100, 0.01], 0.5), [0.3, 2, 50]
+    rows, columns, *moves, cov = net.uncertainty
+
+    def mean(terms):
+        drift = net.drift.at[rows, columns].add(terms * moves[0])
+        process = drift, net.intercept.at[rows].add(terms * moves[1]), net.noise_cov, net.names
+        return ss.sde.OrnsteinUhlenbeck.unchecked(*process).moments(net.last, times)[0]
+
+    slopes = jax.jacfwd(mean)(np.zeros(len(rows)))
+    fitted, known = net.forecast(times), net.model.forecast(net.last, times)
+    added = ((fitted.upper - fitted.mean) ** 2 - (known.upper - known.mean) ** 2) / 1.959964**2
+    assert_allclose(added, np.einsum("tia,ab,tib->ti", slopes, cov, slopes), rtol=0.03)

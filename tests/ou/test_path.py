@@ -45,14 +45,14 @@ def test_a_free_edge_that_runs_to_infinity_is_a_failure():
     """Here a huge free entry times a tiny penalised one buys an effect at no cost."""
     series, dt, weights = random_problem(0)
     with pytest.raises(ss.FitError, match="left free") as caught:
-        ss.ou.path(series, dt, weights=weights, risk=False, **RAW)
+        ss.ou.path(series, dt, penalty_weights=weights, risk=False, **RAW)
     assert np.abs(np.asarray(caught.value.result.drifts)[:, weights == 0]).max() > 1000
 
 
 @pytest.mark.parametrize("seed", range(1, 11))
 def test_optimality_with_random_units_and_weights(seed):
     series, dt, weights = random_problem(seed)
-    path = ss.ou.path(series, dt, weights=weights, **RAW)
+    path = ss.ou.path(series, dt, penalty_weights=weights, **RAW)
     assert violations(path, series, dt, weights).max() < 1e-6
     drifts = np.asarray(path.drifts)
     assert drifts[:, weights == 0].all() and not drifts[:, np.isinf(weights)].any()
@@ -105,7 +105,9 @@ def test_df_is_the_finite_difference_divergence(steps):
     rng = np.random.default_rng(2)
     series = simulate(rng, random_drift(rng, 3), steps) * [1, 2, 0.5]
     weights = np.array([[0, 1, 2], [0.5, 0, 1], [1, 3, 1]])
-    path, df, _ = jacobian_traces(series, steps, [0.05, 0.01, 0.002], np.eye(3), weights=weights)
+    path, df, _ = jacobian_traces(
+        series, steps, [0.05, 0.01, 0.002], np.eye(3), penalty_weights=weights
+    )
     assert_allclose(path.df, df, atol=1e-5)
     assert np.abs(df - df.round()).max() > 0.01
 
@@ -195,8 +197,8 @@ def test_a_frame_of_weights_is_matched_by_name():
     series = pd.DataFrame(regular(0, 3, 300, 0.5)[1], columns=list("abc"))
     weights = pd.DataFrame(1 - np.eye(3), list("abc"), list("abc"))
     weights.loc["a", "c"] = np.inf
-    path = ss.ou.path(series, 0.5, weights=weights.loc[list("cab"), list("bca")])
-    assert_allclose(path.drifts, ss.ou.path(series, 0.5, weights=weights.to_numpy()).drifts)
+    path = ss.ou.path(series, 0.5, penalty_weights=weights.loc[list("cab"), list("bca")])
+    assert_allclose(path.drifts, ss.ou.path(series, 0.5, penalty_weights=weights.to_numpy()).drifts)
 
 
 def test_a_failure_raises_with_the_partial_result_or_returns_nan():
@@ -215,7 +217,9 @@ def test_df_and_risk_are_differentiable():
 
     def outputs(move):
         weights = (1 - np.eye(3)) * (1 + move * np.arange(3))
-        path = ss.ou.path(series + move * direction, 0.5, penalties=[0.05, 0.01], weights=weights)
+        path = ss.ou.path(
+            series + move * direction, 0.5, penalties=[0.05, 0.01], penalty_weights=weights
+        )
         return path.df.sum() + path.risk.sum()
 
     expected = (outputs(1e-5) - outputs(-1e-5)) / 2e-5
