@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILING := tests/test_contract.py tests/test_docs.py tests/test_notebooks.py tests/test_lengths.py
-COMPILING += tests/test_untidy.py tests/test_invariance.py tests/ou/test_chunks.py
+COMPILING += tests/test_untidy.py tests/test_invariance.py tests/test_contract_columns.py
+COMPILING += tests/ou/test_chunks.py
 
 # The newest Python that runs. PYENV_VERSION wakes pyenv's shims, and does nothing without pyenv.
 NEWEST_PYTHON ?= $(shell for version in 3.15 3.14 3.13 3.12; do PYENV_VERSION=$$version \
@@ -26,13 +27,13 @@ test-compiling: $(VENV)/.test
 test-simulations: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow --optimise $(COMPILING:%=--ignore=%)
 
-# The TARGETS with the newest JAX, which needs Python 3.12 or later.
+# The tests with the newest JAX, which needs Python 3.12 or later.
 test-newest:
 	test -x $(NEWEST_VENV)/bin/python || \
 		"$(or $(NEWEST_PYTHON),$(error Set NEWEST_PYTHON to Python 3.12 or later))" -m venv $(NEWEST_VENV)
 	$(NEWEST_VENV)/bin/pip install --quiet --upgrade jax
 	$(NEWEST_VENV)/bin/python -c 'import jax, sys; print("jax", jax.__version__, "on", sys.version)'
-	$(MAKE) $(or $(TARGETS),test) VENV=$(NEWEST_VENV)
+	$(MAKE) test VENV=$(NEWEST_VENV)
 
 lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/ruff check .

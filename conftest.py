@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import jax
@@ -20,6 +21,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Most tests do little but compile.
     compile_quickly(int(config.option.optimise))
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(100_000, 50, 1000)  # tracing makes objects by the million
 
 
 @pytest.hookimpl(tryfirst=True)

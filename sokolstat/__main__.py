@@ -15,6 +15,7 @@ HELD, LEVEL, YEARS = "tbill_rate", 8.0, 2.0
 def compile_quickly(level: int = 0) -> None:
     """Have XLA spend less on the machine code, unless the user has set its flags."""
     flags = f"--xla_backend_optimization_level={level}"
+    flags += " --xla_cpu_parallel_codegen_split_count=1"
     if jax.__version_info__ < (0, 11):  # later versions refuse this flag
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)

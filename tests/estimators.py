@@ -338,12 +338,13 @@ OTHERS |= {ss.risk.project_finite, ss.risk.project_lq, ss.risk.project_sparse}
 OTHERS |= {ss.nuisance.information, ss.nuisance.orthogonalize, ss.nuisance.expected_rows}
 OTHERS |= {ss.nuisance.matrix_exp, ss.nuisance.matrix_log, ss.nuisance.matrix_power}
 OTHERS |= {ss.sde.compare_generators, ss.ica.contamination}
-# These take events or rows and not a table; tests/counting/test_transformations.py checks them.
+# These take columns or events and not a table; tests/test_contract_columns.py checks them.
 OTHERS |= {ss.counting.hawkes, ss.counting.fit, ss.counting.kaplan_meier, ss.counting.nelson_aalen}
+OTHERS |= {ss.nuisance.matched_pairs}
+# Functions of a path, simulators, and searches that cannot be traced.
 OTHERS |= {ss.counting.likelihood_ratio, ss.counting.martingale, ss.counting.cohort_model}
 OTHERS |= {ss.counting.stochastic_exponential, ss.counting.quadratic_variation}
 OTHERS |= {ss.counting.dyadic_compensator, ss.counting.simulate_cohort, ss.counting.time_rescaling}
 OTHERS |= {ss.counting.treatment_effect, ss.counting.independence_test}
 OTHERS |= {ss.counting.local_independence}
-# Searches that cannot be traced, and a thin layer over `mle` that takes columns and not a table.
-OTHERS |= {ss.nuisance.model_set, ss.nuisance.eliminate, ss.nuisance.matched_pairs}
+OTHERS |= {ss.nuisance.model_set, ss.nuisance.eliminate}

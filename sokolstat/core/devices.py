@@ -80,7 +80,7 @@ def partitioned(compute: Callable[[Any], Any], inputs: Any) -> Any:
 
     On explicit axes, results with an entry for each row are spread as the rows were.
     """
-    placed = _placements(inputs) if jax.device_count() > 1 else []
+    placed = _placements(inputs)
     mesh: Any = placed[0][1].mesh if placed else jax.sharding.get_abstract_mesh()
     if not mesh.explicit_axes:
         return compute(inputs)
@@ -96,6 +96,8 @@ def partitioned(compute: Callable[[Any], Any], inputs: Any) -> Any:
             return jax.tree.map(move, tree)
 
     inputs = moved(inputs, automatic, lambda x: PartitionSpec())
-    with without_mesh():
+    # A backward pass takes up the surrounding mesh, unless its equations name one.
+    traced = any(isinstance(x, Tracer) for x in jax.tree.leaves(inputs))
+    with jax.sharding.use_abstract_mesh(automatic if traced else _NO_MESH):
         result = compute(inputs)
     return moved(result, mesh, lambda x: PartitionSpec(*(by_rows.get(n) for n in x.shape[:1])))

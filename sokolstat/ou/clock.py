@@ -56,9 +56,12 @@ def _is_monthly(dates: np.ndarray) -> bool:
     """Whether all dates fall at one place in their months, which then count as equally long."""
     days = dates.astype("M8[D]")
     months = dates.astype("M8[M]")
-    since, until = days - months.astype("M8[D]"), (months + 1).astype("M8[D]") - days
+    since, until = (
+        days - months.astype("M8[D]"),
+        (months + np.timedelta64(1, "M")).astype("M8[D]") - days,
+    )
     distinct = len(np.unique(months)) == len(np.unique(dates)) > 1
-    return distinct and bool(np.ptp(since) == 0 or np.ptp(until) == 0)
+    return distinct and bool(np.all(since == since[0]) or np.all(until == until[0]))
 
 
 def distinct_steps(steps: np.ndarray) -> int:

@@ -1,4 +1,4 @@
-"""The rules of tests/test_contract.py, for the estimators that take events or rows."""
+"""The rules of tests/test_contract.py, for the estimators that take columns or events."""
 
 import pickle
 
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sokolstat import counting
+from sokolstat import Status, counting, nuisance
 from tests.test_contract import compilations
 
 TIMES = counting.Hawkes(0.5, 0.6, 2.0).simulate(80.0, key=jax.random.key(1)).times
@@ -28,6 +28,7 @@ CALLS = {
     "fit": lambda x, **o: counting.fit(_trend, counting.Events(x, end=81, **o), np.zeros(2), **o),
     "kaplan_meier": _curve(counting.kaplan_meier),
     "nelson_aalen": _curve(counting.nelson_aalen),
+    "matched_pairs": lambda x, **options: nuisance.matched_pairs(x, 90 - TIMES, **options),
 }
 pytestmark = pytest.mark.parametrize("name", CALLS)
 
@@ -35,6 +36,8 @@ pytestmark = pytest.mark.parametrize("name", CALLS)
 def _scalar(result):
     if isinstance(result, counting.Curves):
         return result.steps.values[20, 0] + result.steps.se[20, 0]
+    if isinstance(result, nuisance.PairFit):
+        return result.psi + result.se
     return result.outcome.theta.sum() + result.cov[0, 0]
 
 
@@ -44,6 +47,15 @@ def test_results_pickle_and_new_values_do_not_recompile(name):
     with compilations() as seen:
         CALLS[name](TIMES * 0.99)
     assert not seen
+
+
+@pytest.mark.slow
+def test_jit_agrees_with_a_direct_call_and_has_no_callbacks(name):
+    lowered = jax.jit(CALLS[name]).lower(TIMES)
+    assert "callback" not in lowered.as_text()
+    compiled = lowered.compile()
+    assert_allclose(_scalar(compiled(TIMES)), _scalar(CALLS[name](TIMES)), rtol=1e-6)
+    assert compiled(TIMES * np.nan).status == Status.BAD_INPUT
 
 
 @pytest.mark.slow
