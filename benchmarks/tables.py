@@ -3,11 +3,16 @@
 from benchmarks.jobs import ALL_WAYS
 
 
+def rounded(x):
+    return float(f"{x:.2g}")
+
+
 def figure(x):
-    return f"{float(f'{x:.2g}'):,g}"
+    return f"{rounded(x):,g}"
 
 
 def duration(seconds):
+    seconds = rounded(seconds)
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
     return f"{figure(seconds * scale)} {unit}"
 
@@ -23,7 +28,7 @@ def _ratio(row):
     cells.append(f"{row['peak']:,.0f}")
     if "peer" not in row:
         return [*cells, "none", "", "", ""]
-    warm, cold = (row[f"peer_{when}"] / row[when] for when in ("later", "first"))
+    warm, cold = (rounded(row[f"peer_{when}"] / row[when]) for when in ("later", "first"))
     gap = "" if row["gap"] is None else f"{row['gap']:.0e}" if row["gap"] else "0"
     return [
         *cells,

@@ -106,7 +106,7 @@ def _regression(rows, columns):
     return x, x @ random.normal(0, 0.4, columns), random
 
 
-@case("mle", (730, 4), (10**6, 10))
+@case("mle", (730, 4), (9100, 60), (10**6, 10))
 def _logit(rows, columns):
     import statsmodels.api as sm
 

@@ -3,7 +3,7 @@
 import datetime
 import itertools
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
@@ -33,8 +33,10 @@ def columns(data: Any, name: str) -> Columns | None:
 
     import narwhals as nw
 
+    plain = {}
     if _is_pandas(data, "DataFrame"):
-        require_distinct(data.columns, f"The columns of {name}")
+        require_distinct(data.columns.tolist(), f"The columns of {name}")
+        plain = _plain_columns(data)
     frame = nw.from_native(data, allow_series=True, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
@@ -42,8 +44,21 @@ def columns(data: Any, name: str) -> Columns | None:
         unnamed = frame.name is None or (isinstance(frame.name, str) and not frame.name)
         return {name if unnamed else frame.name: _from_series(frame)}
     if isinstance(frame, nw.DataFrame):
-        return {key: _from_series(frame.get_column(key)) for key in frame.columns}
+        return {
+            key: plain[j] if j in plain else _from_series(frame.get_column(key))
+            for j, key in enumerate(frame.columns)
+        }
     return None
+
+
+def _plain_columns(frame: Any) -> dict[int, np.ndarray]:
+    """A pandas frame's NumPy numbers by position, read a type at a time: it may have thousands."""
+    places = defaultdict(list)
+    for j, dtype in enumerate(frame.dtypes.tolist()):
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            places[dtype].append(j)
+    blocks = ((group, frame.take(group, axis=1).to_numpy().T) for group in places.values())
+    return {j: column for block in blocks for j, column in zip(*block, strict=True)}
 
 
 def _is_pandas(data: Any, *kinds: str) -> bool:
@@ -200,18 +215,21 @@ def vector(data: Any, name: str) -> np.ndarray:
 def _from_series(series: Any) -> np.ndarray:
     import narwhals as nw
 
-    if series.dtype == nw.Datetime and series.dtype.time_zone:
+    dtype = series.dtype
+    if dtype.is_float():
+        return series.to_numpy()
+    if isinstance(dtype, nw.Datetime) and dtype.time_zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-    if series.dtype in (nw.Int128, nw.UInt128, nw.Struct, nw.Array):  # no vector of NumPy's fits
+    if isinstance(dtype, nw.Int128 | nw.UInt128 | nw.Struct | nw.Array):  # no NumPy vector fits
         return np.fromiter(series.to_list(), object, len(series))
-    numeric = series.dtype.is_numeric() or series.dtype == nw.Boolean
+    numeric = dtype.is_numeric() or dtype.is_boolean()
     missing = series.is_null().to_numpy()
     if numeric and missing.any():
         values = np.full(len(missing), np.nan)
         values[~missing] = series.drop_nulls().to_numpy()
         return values
     values = _from_objects(series.to_numpy())
-    if series.dtype in (nw.Categorical, nw.Enum):
+    if isinstance(dtype, nw.Categorical | nw.Enum):
         return values.view(np.dtype(values.dtype, metadata={"categorical": True}))
     return values
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -78,33 +79,52 @@ class Rowwise(NamedTuple):
     def settled(self, theta: Array) -> "Rowwise":
         return self
 
+    def _usable(self) -> tuple:
+        """The table with its heaviest row for those of no weight, where the function may fail.
+
+        Masking the parameters row by row instead would undo the model's matrix products.
+        """
+        if (weights := self.weights) is None:
+            return self._table
+
+        def mended(leaf: Array) -> Array:
+            heaviest = jnp.take(leaf, jnp.argmax(weights)[None], axis=0)
+            return jnp.where(jnp.expand_dims(weights > 0, range(1, leaf.ndim)), leaf, heaviest)
+
+        return jax.tree.map(mended, self.data), weights
+
     def _term(self, theta: Array, row: tuple, quick: bool = False) -> Array:
-        if (weight := row[1]) is None:
-            return self.function(theta, row[0], quick=quick)
-        # A row without weight may be one at which the function fails.
-        theta = jnp.where(weight > 0, theta, lax.stop_gradient(theta))
-        return weight * jnp.where(weight > 0, self.function(theta, row[0], quick=quick), 0)
+        term, weight = self.function(theta, row[0], quick=quick), row[1]
+        return term if weight is None else weight * jnp.where(weight > 0, term, 0)
 
     def _score(self, theta: Array, row: tuple) -> Array:
         return (self._term if self.kind == "z_estimate" else jax.grad(self._term))(theta, row)
 
-    def terms(self, theta: Array, quick: bool = False) -> Array:
-        return jax.vmap(lambda row: self._term(theta, row, quick))(self._table)
+    def _terms(self, theta: Array, table: tuple, quick: bool = False) -> Array:
+        return jax.vmap(lambda row: self._term(theta, row, quick))(table)
+
+    def _scores(self, theta: Array, table: tuple) -> Array:
+        return jax.vmap(self._score, (None, 0))(theta, table)
+
+    def _gradient(self, theta: Array, table: tuple) -> Array:
+        def sums(block: tuple) -> Array:
+            if self.kind == "z_estimate":
+                return self._terms(theta, block).sum(axis=0)
+            return jax.grad(lambda theta: self._terms(theta, block).sum())(theta)
+
+        return over_blocks(sums, table, len(theta))
+
+    def terms(self, theta: Array) -> Array:
+        return self._terms(theta, self._usable())
 
     def value(self, theta: Array) -> Array:
         return self.terms(theta).sum()
 
     def scores(self, theta: Array) -> Array:
-        return jax.vmap(self._score, (None, 0))(theta, self._table)
+        return self._scores(theta, self._usable())
 
     def gradient(self, theta: Array) -> Array:
-        def sums(table: tuple) -> Array:
-            block = self._on(table)
-            if self.kind == "z_estimate":
-                return block.terms(theta).sum(axis=0)
-            return jax.grad(block.value)(theta)
-
-        return over_blocks(sums, self._table, len(theta))
+        return self._gradient(theta, self._usable())
 
     def dormant(self, theta: Array) -> Array:
         if self.weights is None:
@@ -112,24 +132,25 @@ class Rowwise(NamedTuple):
         plain, theta = lax.stop_gradient((self, theta))
 
         def sums(table: tuple) -> Array:
-            return waking(table[1], plain._on((table[0], None)).scores(theta))
+            return waking(table[1], plain._scores(theta, (table[0], None)))
 
         return over_blocks(sums, (plain.data, self.weights), len(theta))
 
     def summed(self, sums: Callable[[Array], Array], theta: Array) -> Array:
         """The total of `sums(scores)`, with a block of the scores in memory at a time."""
         return over_blocks(
-            lambda table: sums(self._on(table).scores(theta)), self._table, len(theta)
+            lambda block: sums(self._scores(theta, block)), self._usable(), len(theta)
         )
 
     def minimise(
         self, start: Array, box: Box | None, limits: Limits, *, careful: bool, record: int = 0
     ) -> Minimum:
+        table = self._usable()
         if self.kind != "z_estimate":
             count = self.observed().sum(dtype=start.dtype)
             objective = Losses(
-                lambda theta, table: self._on(table).terms(theta, not careful),
-                self._table,
+                partial(self._terms, quick=not careful),
+                table,
                 jnp.ones_like if self.kind == "mle" else lambda size: size / count,
             )
             return minimise(objective, start, box, limits, careful=careful, record=record)
@@ -138,9 +159,10 @@ class Rowwise(NamedTuple):
         kept = jnp.ones(start.shape, bool) if box is None else box.lower < box.upper
         scale = kept / self._spread(clip(box, start))
         squares = self.rows * kept.sum(dtype=start.dtype)
-        objective = Squares(lambda x: scale * self.gradient(x), squares, lambda _: 0 * squares)
+        gradient = partial(self._gradient, table=table)
+        objective = Squares(lambda x: scale * gradient(x), squares, lambda _: 0 * squares)
         found = minimise(objective, start, box, limits, careful=careful, record=record)
-        values, slopes = jacobian(self.gradient, found.x)
+        values, slopes = jacobian(gradient, found.x)
         eps = jnp.finfo(start.dtype).eps
         slack = eps**0.4 * self._spread(found.x) + 100 * eps * jnp.abs(found.x) @ jnp.abs(slopes)
         solved = (~kept | (jnp.abs(values) <= slack)).all() & (found.root.any(axis=0) == kept).all()
@@ -178,7 +200,8 @@ class Rowwise(NamedTuple):
             rest = jnp.eye(len(theta), dtype=theta.dtype) - share
             return jnp.linalg.solve(rest, item[1]), jnp.trace(share)
 
-        return lax.map(leave, (self._table, scores), batch_size=max(65_536 // len(theta) ** 2, 1))
+        batch = max(65_536 // len(theta) ** 2, 1)
+        return lax.map(leave, (self._usable(), scores), batch_size=batch)
 
     def _informed(self, information: Staged, theta: Array, frame: Frame, row: tuple) -> Array:
         matrix = frame.left.T @ information(theta, row[0]) @ frame.basis
@@ -191,4 +214,4 @@ class Rowwise(NamedTuple):
             each = jax.vmap(lambda row: self._informed(information, theta, frame, row))(table)
             return each.sum(axis=0)
 
-        return over_blocks(sums, self._table, len(theta) ** 2)
+        return over_blocks(sums, self._usable(), len(theta) ** 2)

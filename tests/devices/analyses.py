@@ -36,7 +36,9 @@ def least_squares(x, y, _):
 
 def likelihood(x, y, _):
     fit = ss.mle(logpdf, (x, y), START)
-    return jnp.stack([fit.params, fit.se, fit.robust().se, fit.robust("HAC", lag=3).se])
+    weighted = ss.mle(logpdf, (x, y), START, weights=jnp.maximum(x[:, 0], 0))
+    errors = fit.se, fit.robust().se, fit.robust("HAC", lag=3).se, weighted.se
+    return jnp.stack([fit.params, *errors])
 
 
 def network(_, __, series):

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, optimize, stats
 
 import sokolstat as ss
+from sokolstat.core.dependence import equations
 from sokolstat.core.distributions import cutoff, weighted_chi2_tail
 from tests.estimation.cases import START, TIGHT, X, Y, decay, numpy_decay
 
@@ -262,3 +263,17 @@ def test_a_row_without_weight_may_be_impossible():
     y = np.array([0.0, 1, 2, 4])
     fit = ss.mle(lambda m, y: norm.logpdf(jnp.log(y), m), y, 0.0, weights=y > 0)
     assert_allclose(fit.params, np.log(2))
+
+    def estimate(y):
+        return ss.mle(lambda m, y: norm.logpdf(jnp.log(y), m), y, 0.0, weights=y > 0).params
+
+    assert_allclose(jax.grad(estimate)(y), [0, 1 / 3, 1 / 6, 1 / 12])
+
+
+def test_weights_do_not_cost_a_matrix_for_each_row():
+    def estimate(x, weights):
+        return ss.mle(lambda b, x: -jnp.cosh(x @ b - 1), x, np.zeros(30), weights=weights).params
+
+    x = np.ones((500, 30))
+    steps = equations(jax.make_jaxpr(estimate)(x, np.ones(500)).jaxpr)
+    assert max(out.aval.size for step in steps for out in step.outvars) <= 2 * x.size
