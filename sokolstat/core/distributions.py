@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import betainc, gammaincc
+from jax.scipy.special import betainc, gammaincc, ndtri
 
 _ASYMPTOTIC = 3e7  # from here the limit errs less than the incomplete beta function
 
@@ -16,6 +16,12 @@ def f_tail(statistic: Array, top: Array | int, bottom: Array) -> Array:
     bottom, squares = jnp.where(finite, bottom, 1), top * jnp.maximum(statistic, 0)
     exact = betainc(bottom / 2, top / 2, bottom / (bottom + squares))
     return jnp.where(finite, exact, gammaincc(top / 2, squares / 2))
+
+
+@jax.jit
+def normal_cutoff(level: Array) -> Array:
+    """The two-sided cutoff. Uncompiled, `ndtri` is dozens of programs."""
+    return ndtri((1 + level) / 2)
 
 
 @jax.jit

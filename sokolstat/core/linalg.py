@@ -147,6 +147,13 @@ def masked_inverse(matrix: Array, keep: Array) -> Array:
     return jnp.where(block, jnp.linalg.inv(jnp.where(block, matrix, eye)), 0)
 
 
+def thin_svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """`left * values @ right`. LAPACK factors a tall matrix up to four times faster."""
+    wide = len(matrix) < matrix.shape[1]
+    left, values, right = jnp.linalg.svd(matrix.T if wide else matrix, full_matrices=False)
+    return (right.T, values, left.T) if wide else (left, values, right)
+
+
 def positive_part(matrix: Array) -> Array:
     """The nearest positive semidefinite matrix to a symmetric one."""
     values, vectors = jnp.linalg.eigh(matrix)

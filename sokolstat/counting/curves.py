@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtri
 from jaxtyping import Bool, Float
 
+from sokolstat.core.distributions import normal_cutoff
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import probability
 from sokolstat.core.precision import as_float, require
@@ -97,7 +97,7 @@ class Curves(Fit):
         return Table(share=share, time=time, lower=lower, upper=upper)
 
     def _limits(self, estimate: Any, se: Any, level: Any) -> tuple[Any, Any]:
-        xp: Any = jnp if is_traced(estimate, se, z := ndtri((1 + level) / 2)) else np
+        xp: Any = jnp if is_traced(estimate, se, z := normal_cutoff(level)) else np
         half = xp.asarray(z, se.dtype) * se
         if not self.survival:
             return estimate - half, estimate + half

@@ -181,7 +181,8 @@ def martingale(
     process: CountingProcess, events: Events, t: Any, integrand: Callable | None = None
 ) -> Martingale:
     """The compensated counts at the times `t`, or the integral of `integrand(t, state)` by them."""
-    integrand = integrand or (lambda t, state: jnp.ones(len(process.names)))
+    types = len(process.names)
+    integrand = integrand or (lambda t, state: jnp.ones(types))
     time = jax.ShapeDtypeStruct((), process.dtype)
     staged = stage(integrand, Vector(process.names), time, process.state)
     return process._along(_martingale, _Integrated(process._rates(), staged), events, t)

@@ -12,6 +12,7 @@ from jax.scipy.stats import norm
 from jax.typing import DTypeLike
 
 from sokolstat.core.devices import on_cpu
+from sokolstat.core.linalg import thin_svd
 from sokolstat.core.loops import is_traced, mapped
 from sokolstat.core.options import require_choice
 from sokolstat.core.precision import working_dtype
@@ -114,7 +115,7 @@ def singular_value_threshold(
 
 def _singular(task: tuple) -> RiskPath:
     _, y, sigma, levels = task
-    (left, values, right), (a, b) = jnp.linalg.svd(y, full_matrices=False), y.shape
+    (left, values, right), (a, b) = thin_svd(y), y.shape
     levels = _grid(1.3 * (a**0.5 + b**0.5) + 2, sigma) if levels is None else levels
     rss, rank = _cut(values[::-1], levels)
     # Entry r sums d_j^2 / (d_i^2 - d_j^2) over the kept i < r and the dropped j >= r.

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtri
 from jaxtyping import Float
 
+from sokolstat.core.distributions import normal_cutoff
 from sokolstat.core.linalg import root_of
 from sokolstat.core.options import probability
 from sokolstat.core.report import Report, Summary, Table, labels
@@ -54,5 +54,5 @@ def _bands(
     mean: Array, covariance: Array, errors: Array | None, level: Array
 ) -> tuple[Array, Array, Array, Array]:
     variance = jnp.diagonal(covariance, axis1=1, axis2=2) + (0 if errors is None else errors**2)
-    half = ndtri((1 + level) / 2) * root_of(jnp.maximum(variance, 0))
+    half = normal_cutoff(level) * root_of(jnp.maximum(variance, 0))
     return mean, mean - half, mean + half, level

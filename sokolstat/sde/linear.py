@@ -104,6 +104,7 @@ def limit(process: Linear, held: Array, levels: Array) -> tuple[Array, Array]:
     return resting(process, held, levels), jnp.where(stable, covariance, jnp.nan)
 
 
+@jax.jit
 def root(covariance: Array) -> Array:
     """A square root that tolerates variables without noise of their own."""
     matrix, scale = correlation(covariance)

@@ -3,12 +3,11 @@
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtri
 from jaxtyping import Bool, Float
 
+from sokolstat.core.distributions import normal_cutoff
 from sokolstat.core.graphs import position
 from sokolstat.core.report import Fit, Summary, Table, labels
 
@@ -61,7 +60,7 @@ class _Uncertain(Fit):
 
     @property
     def _half(self) -> Array:
-        return ndtri((1 + jnp.asarray(self.level)[..., None, None]) / 2) * self.se
+        return normal_cutoff(self.level)[..., None, None] * self.se
 
     @property
     def lower(self) -> Array:

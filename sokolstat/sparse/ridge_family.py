@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sokolstat.core.linalg import thin_svd
 from sokolstat.core.loops import compiled_method
 from sokolstat.core.status import Status, first_failure
 from sokolstat.solvers.implicit import stationary
@@ -29,7 +30,7 @@ class _Spectrum(NamedTuple):
 
 def _spectrum(matrix: Array, unit: Array | None = None) -> _Spectrum:
     """`unit` is the matrix at unit column length, on which its rank is judged, if that differs."""
-    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    left, values, right = thin_svd(matrix)
     sizes = values if unit is None else jnp.linalg.svdvals(lax.stop_gradient(unit))
     kept = sizes > jnp.finfo(matrix.dtype).eps * 10 * max(matrix.shape) ** 0.5 * jnp.maximum(
         sizes[0], 1
