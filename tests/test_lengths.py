@@ -101,6 +101,24 @@ def test_a_new_length_compiles_nothing(analyse):
     assert not seen
 
 
+@pytest.mark.parametrize(
+    "analyse",
+    [
+        ss.ica.fit,
+        ss.ica.lingam,
+        lambda x: ss.ols(x, Y[:111]),
+        lambda x: ss.ridge(x, Y[:111]).path,
+        pytest.param(lambda x: ss.nuisance.wide_regression(x, Y[:111]), marks=pytest.mark.slow),
+        pytest.param(lambda x: ss.nuisance.sparse_covariance(x, key=KEY), marks=pytest.mark.slow),
+    ],
+)
+def test_new_column_names_compile_nothing(analyse):
+    analyse(X[:111])
+    with compilations() as seen:
+        assert analyse({"a": X[:111, 0], "b": X[:111, 1]}).names == ("a", "b")
+    assert not seen
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("analyse", CASES)
 def test_padding_changes_no_answer(analyse, monkeypatch):

@@ -146,7 +146,7 @@ def lingam(
         require_key(key, "The bootstrap")
     x, names = whitening.read(X, working_dtype(dtype), MOST_COLUMNS)
     whitening.require_rows(x, x.shape[1])
-    plan, inputs = _Plan(method, names, bootstrap), (x, key if bootstrap else None)
+    plan, inputs = _Plan(method, bootstrap), (x, key if bootstrap else None)
     return settle(whitening.run(plan, inputs, names, reducible=False), throw=throw)
 
 
@@ -175,12 +175,11 @@ _RESAMPLE = {method: partial(_resample, method) for method in ("direct", "ica")}
 @dataclass(frozen=True)
 class _Plan:
     method: str
-    names: Names
     bootstrap: int
 
     def __call__(self, inputs: tuple[whitening.Sample, Array | None]) -> CausalOrder:
         sample, key = inputs
-        found = _fit(self.method, self.names, sample)
+        found = _fit(self.method, sample)
         if key is None:
             return found
         search = Partial(_RESAMPLE[self.method], lax.stop_gradient(sample))
@@ -188,8 +187,8 @@ class _Plan:
         return dataclasses.replace(found, frequencies=jnp.nanmean(edges, axis=0))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _fit(method: str, names: Names, sample: whitening.Sample) -> CausalOrder:
+@partial(jax.jit, static_argnums=0)
+def _fit(method: str, sample: whitening.Sample) -> CausalOrder:
     n, p, data = sample.rows, sample.values.shape[1], whitening.moments(sample)
     order, parents = _search(method, data)
     effects, se = ordering.regressions(data.correlation, parents, n)
@@ -207,7 +206,7 @@ def _fit(method: str, names: Names, sample: whitening.Sample) -> CausalOrder:
     identified = ~(open_ | open_.T).any(axis=1) & (status == 0)
     units = data.scale[:, None] / data.scale
     candidate = Candidate(order, effects * units, se * units)
-    return CausalOrder(status, candidate, oriented, dependent, identified, None, names, method)
+    return CausalOrder(status, candidate, oriented, dependent, identified, None, None, method)
 
 
 def _verdict(noises: whitening.Blocks, ratios: Array, n: Array) -> tuple[Array, Array, Array]:

@@ -133,7 +133,7 @@ def fit(
         require_key(key, "A random start")
     tolerance = default_tolerance(len(x), k) if tolerance is None else tolerance
     rough = len(x) * k > SMALL and not is_traced(tolerance) and bool(tolerance >= ROUGH)
-    plan, inputs = Unmix(k, rough, names), (x, key, positive(tolerance, "tolerance", dtype))
+    plan, inputs = Unmix(k, rough), (x, key, positive(tolerance, "tolerance", dtype))
     found = whitening.run(plan, inputs, names, reducible=True)
     if len(found.centred) > len(x):
         found = changed(found, centred=trimmed(found.centred, len(x)))
@@ -148,7 +148,6 @@ def default_tolerance(rows: int, k: int) -> float:
 class Unmix:
     size: int
     rough: bool = True  # whether single precision reaches the tolerance
-    names: Names = None
 
     @partial(jax.jit, static_argnums=0)
     def __call__(self, inputs: tuple[whitening.Sample, Array | None, Array]) -> Components:
@@ -197,5 +196,5 @@ class Unmix:
             non_gaussian=clear[order],
             dependent=dependent[order][:, order],
             status=status,
-            columns=self.names,
+            columns=None,
         )

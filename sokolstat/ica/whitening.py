@@ -12,6 +12,7 @@ from sokolstat.core.devices import chunk, on_cpu
 from sokolstat.core.linalg import correlation, inverse_root
 from sokolstat.core.loops import is_traced, total
 from sokolstat.core.padding import extended, padded_rows
+from sokolstat.core.report import changed
 from sokolstat.core.status import Status, first_failure, guarded, peek
 from sokolstat.core.table import Names, read_columns, require_complete
 from sokolstat.solvers.implicit import stationary
@@ -126,8 +127,8 @@ def _tilt_gradient(tilt: Array, matrix: Array) -> Array:
 
 
 def run(plan: Callable, inputs: tuple, names: Names, *, reducible: bool) -> Any:
-    """Run a plan whose first input is X, and name the columns behind a refusal."""
-    result = guarded(plan, (Sample.of(inputs[0]), *inputs[1:]))
+    """Run a plan whose first input is X, and name the columns of its result or refusal."""
+    result = changed(guarded(plan, (Sample.of(inputs[0]), *inputs[1:])), columns=names)
     status = peek(result.status)
     if status not in (Status.BAD_INPUT, Status.COLLINEAR) or is_traced(inputs):
         return result

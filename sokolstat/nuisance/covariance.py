@@ -13,8 +13,9 @@ from jax.typing import DTypeLike
 from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.options import require_key
 from sokolstat.core.precision import as_float, require, working_dtype
+from sokolstat.core.report import changed
 from sokolstat.core.status import Status, first_failure, guarded, settle
-from sokolstat.core.table import Names, read_columns, require_complete
+from sokolstat.core.table import read_columns, require_complete
 from sokolstat.nuisance import matrices
 from sokolstat.nuisance.structure import SparseCovariance
 from sokolstat.solvers import l1
@@ -71,8 +72,8 @@ def sparse_covariance(
         threshold = as_float(threshold, "threshold", dtype).reshape(())
         require(threshold, "threshold", lambda t: t >= 0, "at least zero")
     forms = (False, True) if standardize is None else (bool(standardize),)
-    plan = _Plan(names, tuple(scales.tolist()), forms, bool(refit))
-    return settle(guarded(plan, (x, key, threshold)), throw=throw)
+    plan = _Plan(tuple(scales.tolist()), forms, bool(refit))
+    return settle(changed(guarded(plan, (x, key, threshold)), columns=names), throw=throw)
 
 
 class _Pilot(NamedTuple):
@@ -212,7 +213,6 @@ class _Likelihood(NamedTuple):
 
 @dataclass(frozen=True)
 class _Plan:
-    names: Names
     scales: tuple[float, ...]
     forms: tuple[bool, ...]
     refit: bool
@@ -282,5 +282,5 @@ class _Plan:
             losses=by_scale[best],
             status=status,
             scales=self.scales,
-            columns=self.names,
+            columns=None,
         )

@@ -108,7 +108,7 @@ def wide_regression(
     asked = request(X, y, weights=None, sigma=sigma, intercept=True, dtype=dtype)
     if not 5 <= (rows := len(asked.data.y)) <= MOST_ROWS:
         raise ValueError(f"X must have 5 to {MOST_ROWS} rows, got {rows}. With more, see ss.ols.")
-    return settle(asked.checked(_Plan(asked.names, method), (asked.data, asked.sigma)), throw=throw)
+    return settle(asked.checked(_Plan(method), (asked.data, asked.sigma)), throw=throw)
 
 
 def _scaled_lasso(design: Design) -> Array:
@@ -178,7 +178,6 @@ def _estimates(
 
 @dataclass(frozen=True)
 class _Plan:
-    names: Names
     method: str
 
     @compiled_method
@@ -219,6 +218,6 @@ class _Plan:
             sigma=sigma,
             df=(np.inf if exact else len(y) - 1) - found.pilot.sum(dtype=y.dtype),
             status=status,
-            columns=self.names,
+            columns=None,
             method=self.method,
         )

@@ -10,6 +10,7 @@ from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
 from sokolstat.core.options import count, levels_of, require_choice, require_room
 from sokolstat.core.precision import require, working_dtype
+from sokolstat.core.report import changed
 from sokolstat.core.status import Status, guarded, peek, settle
 from sokolstat.core.table import (
     Data,
@@ -64,20 +65,18 @@ class Request(NamedTuple):
         size = points * (columns + rows * (self.select == "loo"))
         require_room(size, "The path", "Give fewer penalties.")
         plan = Plan(
-            method,
-            self.names,
-            self.intercept,
-            self.select,
-            number,
-            self.risk,
-            is_tall(self.data),
-            single,
+            method, self.intercept, self.select, number, self.risk, is_tall(self.data), single
         )
         return self.checked(plan, Inputs(self.data, levels, self.sigma, folds, settings))
 
     def checked(self, plan: Callable, inputs: Any) -> Any:
-        """Run the plan, and name the cell behind a refusal."""
-        result = guarded(plan, inputs)
+        """Run the plan, and name its result's columns or the cell behind a refusal.
+
+        The plan does not know the names, so that other names compile nothing.
+        """
+        result = changed(guarded(plan, inputs), columns=self.names)
+        if (path := getattr(result, "path", None)) is not None:
+            result = changed(result, path=changed(path, columns=self.names))
         if peek(result.status) == Status.BAD_INPUT and not is_traced(inputs):
             require_complete(self.data.x, self.names)
             frames.require_complete(np.asarray(self.data.y), "y")

@@ -14,7 +14,7 @@ from sokolstat.core.loops import compiled_method, is_traced
 from sokolstat.core.padding import trimmed
 from sokolstat.core.report import changed
 from sokolstat.core.status import FitError, Status, first_failure, peek, settle
-from sokolstat.core.table import Data, Names
+from sokolstat.core.table import Data
 from sokolstat.sparse.calling import request
 from sokolstat.sparse.design import Design, as_rows
 from sokolstat.sparse.linear_results import LinearFit
@@ -59,7 +59,7 @@ def ols(
     rows, size = asked.data.x.shape
     if size > rows:
         raise ValueError(f"X has {size} columns and only {rows} rows. Use ss.ridge or ss.lasso.")
-    fit = asked.checked(_Plan(asked.names, asked.intercept), (asked.data.padded(), asked.sigma))
+    fit = asked.checked(_Plan(asked.intercept), (asked.data.padded(), asked.sigma))
     if len(fit.fitted) > rows:
         fit = changed(fit, fitted=trimmed(fit.fitted, rows))
     if throw and peek(fit.status) == Status.COLLINEAR and not is_traced(asked.data):
@@ -82,7 +82,6 @@ def _dependent(design: Design) -> tuple[Array, Array, Array]:
 
 @dataclass(frozen=True)
 class _Plan:
-    names: Names
     intercept: bool
 
     @compiled_method
@@ -113,6 +112,6 @@ class _Plan:
             se=se,
             path=None,
             status=status,
-            columns=self.names,
+            columns=None,
             title="Least squares",
         )

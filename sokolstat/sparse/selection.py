@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from sokolstat.core.loops import compiled_method, is_staging, is_traced
 from sokolstat.core.status import Status, first_failure
-from sokolstat.core.table import Data, Names
+from sokolstat.core.table import Data
 from sokolstat.sparse import folds, noise
 from sokolstat.sparse.design import Design, as_design, as_rows, mean_squares, with_rows
 from sokolstat.sparse.linear_results import LinearFit, LinearPath
@@ -28,7 +28,6 @@ class Inputs(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     method: Method
-    names: Names
     intercept: bool
     select: str
     folds: int
@@ -70,7 +69,7 @@ class Plan:
         path = LinearPath(
             coefs=points.coefs,
             **self._numbers(design, levels, points, sigma, squares, held_out),
-            columns=self.names,
+            columns=None,
             title=self.method.title,
             axis=self.method.axis,
             select=self.select,
