@@ -58,6 +58,12 @@ def lay_out(
     intervals, _ = read(table, dtype, covariates=list(names), **roles)
     lost = None if censored is None else _indicator(table, censored, "censored")
     given, order = _follow(intervals, on, lost)
+    if censored is None and "censored" in table.keys() - {*names, *roles.values()}:
+        refuse_rows(
+            given.lost & (table["censored"] == 0),
+            'Subjects leave early in {}, where the column "censored" is 0. Give '
+            'censored="censored" if their follow-up ended as planned, or else drop that column.',
+        )
     times, ends = _horizon(given, order)
 
     rows = _padded(given, order)

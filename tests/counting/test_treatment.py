@@ -73,6 +73,13 @@ def test_labels_order_units_and_split_rows_do_not_matter():
     assert_allclose([found.estimate, found.se], [expected.estimate, expected.se], atol=1e-6)
 
 
+def test_a_censored_column_that_disagrees_is_not_ignored():
+    frame = _cohort()
+    frame.loc[frame["censored"].idxmax(), "censored"] = 0
+    with pytest.raises(ValueError, match='Give censored="censored"'):
+        treatment_effect(frame, covariates="ill")
+
+
 def test_the_bootstrap_is_the_whole_analysis_of_resampled_subjects():
     frame = _cohort()
     found = treatment_effect(frame, covariates="ill", bootstrap=2, key=KEY)
