@@ -53,6 +53,19 @@ def shards(*trees: Any) -> int:
     return max(spans, default=1)
 
 
+def replicated(tree: Any) -> Any:
+    """Arrays of the parameters' size, whole on each device.
+
+    Left free, the compiler may spread the parameters as well, and then gathers rows to match.
+    """
+
+    def whole(x: Array) -> Array:
+        sharding = NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec())
+        return jax.lax.with_sharding_constraint(x, sharding)
+
+    return jax.tree.map(lambda x: whole(x) if shards(x) > 1 else x, tree)
+
+
 def is_remote(*trees: Any) -> bool:
     """Whether NumPy must leave the values alone, because they are traced or spread."""
     kinds = set(map(type, jax.tree.leaves(trees)))

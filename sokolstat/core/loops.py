@@ -15,7 +15,7 @@ from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import tree_leaves
 
-from sokolstat.core.devices import chunk, on_cpu, shards
+from sokolstat.core.devices import chunk, on_cpu, replicated, shards
 
 State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable)
@@ -246,11 +246,11 @@ def over_blocks(sums: Callable[[Any], State], rows: Any, width: int) -> State:
     parts = math.gcd(length := len(jax.tree.leaves(rows)[0]), shards(rows))
     count, size = length // parts, max(4 * chunk() // width, 256)
     if count <= 4 * size:
-        return sums(rows)
+        return replicated(sums(rows))
     if parts > 1:  # each device takes blocks of its own rows
         rows = jax.tree.map(lambda x: x.reshape(parts, count, *x.shape[1:]), rows)
         each = jax.vmap(partial(_over_blocks, sums, count, size))(rows)
-        return jax.tree.map(lambda x: x.sum(axis=0), each)
+        return replicated(jax.tree.map(lambda x: x.sum(axis=0), each))
     return _over_blocks(sums, count, size, rows)
 
 

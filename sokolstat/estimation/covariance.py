@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sokolstat.core.devices import shards
+from sokolstat.core.devices import replicated, shards
 from sokolstat.core.linalg import hessian_columns, masked_inverse, positive_part, product
 from sokolstat.core.loops import repeat
 from sokolstat.core.options import require_room
@@ -88,6 +88,7 @@ def covariance(
     problem: Problem, theta: Array, frame: Frame, recipe: Recipe, naive: Array | None = None
 ) -> Covariance:
     """The covariance that `recipe` describes. `naive` is the inverse of its bread, if known."""
+    theta, frame = replicated((theta, frame))
     problem, kind = problem.settled(theta), recipe.form.kind
     free = frame.basis.any(axis=0)
     parameters, squares, flatness = free.sum(dtype=theta.dtype), jnp.zeros((), theta.dtype), 1.0
