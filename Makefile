@@ -1,9 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-COMPILING := tests/test_contract.py tests/test_docs.py tests/test_notebooks.py tests/test_lengths.py
-COMPILING += tests/test_untidy.py tests/test_invariance.py tests/test_contract_columns.py
-COMPILING += tests/ou/test_chunks.py
 
 # The newest Python that runs. PYENV_VERSION wakes pyenv's shims, and does nothing without pyenv.
 NEWEST_PYTHON ?= $(shell for version in 3.15 3.14 3.13 3.12; do PYENV_VERSION=$$version \
@@ -22,10 +19,10 @@ test: $(VENV)/.test
 test-slow: test-compiling test-simulations
 
 test-compiling: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow $(COMPILING)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not heavy"
 
 test-simulations: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow --optimise $(COMPILING:%=--ignore=%)
+	$(BIN)/pytest -n 2 --dist loadgroup -m heavy --optimise
 
 # The tests with the newest JAX, which needs Python 3.12 or later.
 test-newest:

@@ -186,6 +186,7 @@ def test_rescaling_rejects_a_poisson_model_and_its_bootstrap_keeps_the_true_one(
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_hawkes_intervals_cover():
     def covered(key):
         fit = counting.hawkes(Hawkes(0.5, 0.5, 2.0).simulate(1500.0, capacity=2048, key=key))

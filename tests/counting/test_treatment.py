@@ -27,6 +27,7 @@ def _last(curve):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["cox", "additive"])
+@pytest.mark.heavy
 def test_reweighting_finds_the_effect_that_the_naive_analysis_misses(model):
     found = treatment_effect(_cohort(20_000), covariates="ill", model=model)
     for curve, truth in ((found.effect, -0.4), (found.untreated, 0.3537), (found.treated, 0.5277)):
@@ -38,6 +39,7 @@ def test_reweighting_finds_the_effect_that_the_naive_analysis_misses(model):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_bias_and_coverage_over_two_thousand_runs():
     rows = []
     for seed in range(2000):

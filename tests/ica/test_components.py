@@ -116,6 +116,7 @@ def test_a_reduced_fit_is_differentiable_at_repeated_eigenvalues():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_two_hundred_channels_do_not_overflow():
     x, mixing = mixture(0, ["laplace"] * 200, 30_001)
     fit = ss.ica.fit(1e6 * x, key=KEY)

@@ -154,6 +154,7 @@ def test_neyman_scott_with_strata_of_unequal_size():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_gamma_strata_lose_their_bias_through_the_jacobian():
     rng = np.random.default_rng(1)
     y = rng.gamma(2, size=(2000, 3)) * np.exp(rng.standard_normal((2000, 1)))
@@ -173,6 +174,7 @@ def test_gamma_strata_lose_their_bias_through_the_jacobian():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_zero_heavy_counts_with_covariates_and_two_nuisance_parameters():
     def counts(size, b, y, x):
         return negative_binomial(size, size / (size + jnp.exp(b[0] + b[1] * x)), y)

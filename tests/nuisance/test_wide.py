@@ -35,6 +35,7 @@ def test_the_published_form_is_one_solve_for_each_column():
 @pytest.mark.parametrize(
     "name", ["independent", "chain", "equal", pytest.param("riboflavin", marks=data.needs_folder)]
 )
+@pytest.mark.heavy
 def test_default_intervals_cover_nulls_and_signals(name):
     for signal in 0.2, 1, 3:
         everything, signals, _ = wide_coverage(wide_regression, name, signal, 40)
@@ -111,6 +112,7 @@ def test_one_column_is_tested_against_twenty_two_at_the_right_level():
 @pytest.mark.parametrize(
     ("family", "rows", "columns", "runs"), [("linear", 200, 1000, 60), ("logistic", 500, 100, 30)]
 )
+@pytest.mark.heavy
 def test_the_set_holds_the_true_model(family, rows, columns, runs):
     held = []
     for seed in range(runs):

@@ -30,6 +30,7 @@ def test_errors_follow_the_delta_method():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_intervals_cover_the_true_effects():
     truth = ss.sde.OrnsteinUhlenbeck(DRIFT * UNITS[:, None] / UNITS, MEAN * UNITS, sigma=np.eye(3))
     asked, times = {0: 5.3}, [1.0, np.inf]  # near the mean, whose uncertainty then matters
@@ -46,6 +47,7 @@ def test_intervals_cover_the_true_effects():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_intervals_cover_after_a_shared_course_is_removed():
     rng, covered = np.random.default_rng(0), []
     for _ in range(150):

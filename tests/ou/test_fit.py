@@ -37,6 +37,7 @@ def test_with_every_entry_free_it_is_the_autoregression():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_intervals_on_the_chosen_edges_cover():
     rng, z = np.random.default_rng(1), []
     for _ in range(300):

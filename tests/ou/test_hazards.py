@@ -37,6 +37,7 @@ def prices(rng):
 
 
 @pytest.mark.parametrize("make", [dropout, volatile_spell, walks, prices])
+@pytest.mark.heavy
 def test_independent_series_stay_unconnected(make):
     found = [edges(ss.ou.fit(make(np.random.default_rng(s)), 0.5).drift).sum() for s in range(30)]
     assert np.mean(found) <= 0.4
@@ -86,6 +87,7 @@ def test_replicates_on_one_schedule_share_their_course(jitter, delay):
 
 
 @pytest.mark.parametrize("count, share", [(2, 0.2), (3, 0.1), (20, 0.2)])
+@pytest.mark.heavy
 def test_missing_cells_among_replicates_leave_no_bias(count, share):
     rng = np.random.default_rng(4)
     series = replicates(rng, CHAIN, count, 30_000 // count).reshape(-1, 3)

@@ -125,6 +125,7 @@ def test_df_on_interest_rates_matches_the_dense_formula():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_df_is_the_divergence_on_interest_rates():
     """The fit depends on the later rows only through p-by-p moments, so p^2 moves suffice.
 

@@ -227,6 +227,7 @@ def test_an_estimator_that_fails_near_the_data_fails_the_estimate():
     ids=["two points", "axes", "sphere", "l_1/2"],
 )
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_projections_show_the_gap_of_theorem_one(project, mean, df, divergence):
     found = ss.risk.simulate_df(project, mean, 1.0, key=KEY, draws=10_000)
     assert abs(found.df - df) < 4 * found.df_se + 0.005

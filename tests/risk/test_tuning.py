@@ -52,6 +52,7 @@ def test_hundreds_of_parameters_reach_their_closed_form():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_the_reported_risk_is_that_of_the_whole_procedure():
     def tuned(y, key):
         return ss.tune(lambda c, y: c * y, y, 1.0, np.ones((10, 1)), key=key, steps=60, draws=4)

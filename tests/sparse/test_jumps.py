@@ -79,6 +79,7 @@ CASES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.heavy
 def test_the_corrected_df_is_the_covariance_df(case):
     method, X, count = CASES[case]
     mean = X[:, :: X.shape[1] // 5][:, :5].sum(axis=1) * (4 if X is WIDE else 1)

@@ -196,6 +196,7 @@ def test_the_noise_of_a_tall_table_is_that_of_least_squares_on_its_rank():
 
 @pytest.mark.parametrize("signals", [5, 20])
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_the_noise_is_estimated_when_columns_outnumber_rows(signals):
     estimates = []
     for seed in range(60):
