@@ -12,15 +12,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("recovery")]
 class TestEachSetting:
     @pytest.mark.parametrize("design", ["random", "unequal", "chain", "hub", "sink"])
     @pytest.mark.heavy
-def test_edge_f1(self, design, setting):
+    def test_edge_f1(self, design, setting):
         assert recovery.mean_f1(design, *setting) >= 0.9
 
     @pytest.mark.heavy
-def test_independent_series_give_no_network(self, setting):
+    def test_independent_series_give_no_network(self, setting):
         assert recovery.false_edges(*setting) <= 1
 
     @pytest.mark.heavy
-def test_sure_nearly_finds_the_best_predictor(self, setting):
+    def test_sure_nearly_finds_the_best_predictor(self, setting):
         assert recovery.sure_excess(*setting) <= 1.1
 
 
