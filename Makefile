@@ -2,19 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# The newest Python that runs. PYENV_VERSION wakes pyenv's shims, and does nothing without pyenv.
-NEWEST_PYTHON ?= $(shell for version in 3.15 3.14 3.13 3.12; do PYENV_VERSION=$$version \
-	python$$version -c 'import sys; print(sys.executable)' 2>/dev/null && break; done)
-NEWEST_VENV ?= .venv-newest
-
-.PHONY: demo test test-slow test-compiling test-simulations test-newest
+.PHONY: demo test test-slow test-compiling test-simulations
 .PHONY: lint docs check-package benchmark accuracy gpu
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m sokolstat
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow" $(TESTS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 test-slow: test-compiling test-simulations
 
@@ -23,14 +18,6 @@ test-compiling: $(VENV)/.test
 
 test-simulations: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist loadgroup -m heavy --optimise
-
-# The tests with the newest JAX, which needs Python 3.12 or later.
-test-newest:
-	test -x $(NEWEST_VENV)/bin/python || \
-		"$(or $(NEWEST_PYTHON),$(error Set NEWEST_PYTHON to Python 3.12 or later))" -m venv $(NEWEST_VENV)
-	$(NEWEST_VENV)/bin/pip install --quiet --upgrade jax
-	$(NEWEST_VENV)/bin/python -c 'import jax, sys; print("jax", jax.__version__, "on", sys.version)'
-	$(MAKE) test VENV=$(NEWEST_VENV)
 
 lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/ruff check .

@@ -4,8 +4,8 @@ import argparse
 import importlib.util
 import os
 
-import jax
 import numpy as np
+lazy from matplotlib.figure import Figure
 
 import sokolstat as ss
 
@@ -16,8 +16,6 @@ def compile_quickly(level: int = 0) -> None:
     """Have XLA spend less on the machine code, unless the user has set its flags."""
     flags = f"--xla_backend_optimization_level={level}"
     flags += " --xla_cpu_parallel_codegen_split_count=1"
-    if jax.__version_info__ < (0, 11):  # later versions refuse this flag
-        flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
 
 
@@ -45,7 +43,6 @@ def main() -> None:
     if importlib.util.find_spec("matplotlib") is None:
         print("\nInstall sokolstat[plot] to get a picture too.")
         return
-    from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 5), layout="constrained")
     left, right = figure.subfigures(1, 2, squeeze=False)[0]

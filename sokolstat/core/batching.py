@@ -51,7 +51,7 @@ def _batch(mesh: Mesh | None, function: Partial, items: Any) -> Any:
 
 def _width(function: Partial, items: Any) -> int:
     item = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), items)
-    return max(chunk() // _footprint(_one.trace(function, item).jaxpr.jaxpr), 1)
+    return max(chunk() // _footprint(_one.trace(function, item).jaxpr), 1)
 
 
 def run_traced(function: Partial, items: Any, width: int | None) -> Any:

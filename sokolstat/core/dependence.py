@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from sokolstat.core.loops import is_traced
 
@@ -55,35 +55,31 @@ class _Varying(NamedTuple):
 
 def dependence(function: Callable, *args: Any) -> list[np.ndarray]:
     """For each array returned, a last axis that marks the entries of `args` that it may read."""
-    closed, leaves = jax.make_jaxpr(function)(*args), jax.tree.leaves(args)
+    jaxpr, leaves = jax.make_jaxpr(function)(*args), jax.tree.leaves(args)
     sizes = [leaf.size for leaf in leaves]
     parts = np.split(np.eye(sum(sizes), dtype=bool), np.cumsum(sizes)[:-1])
     inputs = [
         _Varying(x.reshape(*leaf.shape, sum(sizes))) for x, leaf in zip(parts, leaves, strict=True)
     ]
-    return [_reads(x, sum(sizes)) for x in interpret(closed, inputs, _through)]
+    return [_reads(x, sum(sizes)) for x in interpret(jaxpr, inputs, _through)]
 
 
 def _reads(value: Any, size: int) -> np.ndarray:
     return value.reads if isinstance(value, _Varying) else np.zeros((*np.shape(value), size), bool)
 
 
-def interpret(program: Any, inputs: list, through: Callable[[JaxprEqn, list], list]) -> list:
+def interpret(jaxpr: Jaxpr, inputs: list, through: Callable[[JaxprEqn, list], list]) -> list:
     """Run a program on constants and `Abstract` values, with `through` for any of the latter."""
-    jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-    if is_traced(consts):
+    if is_traced(jaxpr.consts):
         raise ValueError("A function's code cannot be read under a JAX transformation.")
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+    known = dict(zip(jaxpr.all_invars, [*jaxpr.consts, *inputs], strict=True))
 
     def read(x: Any) -> Any:
         return np.asarray(x.val, cast(Any, x.aval).dtype) if isinstance(x, Literal) else known[x]
 
     for equation in jaxpr.eqns:
-        name, params, args = (
-            equation.primitive.name,
-            equation.params,
-            list(map(read, equation.invars)),
-        )
+        name, params = equation.primitive.name, equation.params
+        args = list(map(read, equation.invars))
         if name in CALLS:
             outputs = interpret(params.get("jaxpr") or params["call_jaxpr"], args, through)
         elif name == "cond" and not isinstance(args[0], Abstract):
@@ -119,10 +115,10 @@ def _through(equation: JaxprEqn, inputs: list) -> list:
 def _evaluate(equation: JaxprEqn, inputs: list) -> list:
     pairs = zip(equation.invars, inputs, strict=True)
     given = {x: value for x, value in pairs if not isinstance(x, Literal)}
-    alone = jax.make_jaxpr(lambda: ())().jaxpr.replace(
-        constvars=list(given), outvars=equation.outvars, eqns=[equation]
+    alone = jax.make_jaxpr(lambda: ())().replace(
+        invars=list(given), outvars=equation.outvars, eqns=[equation]
     )
-    return jaxpr_as_fun(ClosedJaxpr(alone, list(given.values())))()
+    return jaxpr_as_fun(alone)(*given.values())
 
 
 def _live(name: str, inputs: list, reads: list) -> list:

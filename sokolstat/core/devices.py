@@ -3,14 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 from jax import Array
 from jax.core import Tracer
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
-
-Function = TypeVar("Function", bound=Callable)
 
 _NO_MESH = AbstractMesh((), ())
 
@@ -29,7 +27,7 @@ def full_precision() -> Any:
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
 
 
-def precise(function: Function) -> Function:
+def precise[Function: Callable](function: Function) -> Function:
     """The function in `full_precision`, for work that no fit or staged function surrounds."""
 
     @functools.wraps(function)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import Tracer
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal
 
 # Libraries whose functions and classes are taken not to change while a program runs.
 _STABLE = {"builtins", "diffrax", "equinox", "jax", "jaxlib", "math", "numpy", "scipy", "sokolstat"}
@@ -27,7 +27,7 @@ def of_function(function: Any) -> Hashable | None:
     """A key for the code and all that it can see, or None if only a trace can tell."""
     try:
         return _value(function, _DEEPEST)
-    except (_Unknown, ValueError):  # the latter is an empty closure cell
+    except _Unknown, ValueError:  # the latter is an empty closure cell
         return None
 
 
@@ -96,19 +96,15 @@ def _contents(array: Any) -> Hashable:
     return array.dtype, array.shape, array.tobytes()
 
 
-def of_numbers(closed: ClosedJaxpr) -> list:
+def of_numbers(jaxpr: Jaxpr) -> list:
     """The constants that Python can see, and the numbers in the outermost equations."""
-    atoms = [x for step in closed.jaxpr.eqns for x in step.invars] + list(closed.jaxpr.outvars)
-    values = *closed.consts, *(x.val for x in atoms if isinstance(x, Literal))
+    atoms = [x for step in jaxpr.eqns for x in step.invars] + list(jaxpr.outvars)
+    values = *jaxpr.consts, *(x.val for x in atoms if isinstance(x, Literal))
     return [_contents(x) for x in values if not isinstance(x, Tracer)]
 
 
-def of_closed(closed: ClosedJaxpr, rules: list) -> Hashable:
-    return of_jaxpr(closed.jaxpr, rules), *map(_contents, closed.consts)
-
-
 def of_jaxpr(jaxpr: Jaxpr, rules: list) -> Hashable:
-    """A key for the equations. Those with a custom derivative are appended to `rules`.
+    """A key for the program. Equations with a custom derivative are appended to `rules`.
 
     The printed form would not do, because it leaves out nested constants.
     """
@@ -119,8 +115,6 @@ def of_jaxpr(jaxpr: Jaxpr, rules: list) -> Hashable:
         return label, x.aval
 
     def parameter(x: Any) -> Hashable:
-        if isinstance(x, ClosedJaxpr):
-            return of_closed(x, rules)
         if isinstance(x, Jaxpr):
             return of_jaxpr(x, rules)
         if isinstance(x, tuple | list):
@@ -131,7 +125,7 @@ def of_jaxpr(jaxpr: Jaxpr, rules: list) -> Hashable:
             return object()
         return x
 
-    key: list = [tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))]
+    key: list = [tuple(map(atom, jaxpr.all_invars)), tuple(map(_contents, jaxpr.consts))]
     for equation in jaxpr.eqns:
         settings = dict(equation.params)
         if settings.pop("jvp_jaxpr_fun", None) is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from jax import Array
+lazy import narwhals as nw
 
 Columns = dict[Hashable, np.ndarray]
 
@@ -30,8 +31,6 @@ def columns(data: Any, name: str) -> Columns | None:
         return found
     if isinstance(data, np.ndarray | Array | list | tuple):
         return None
-
-    import narwhals as nw
 
     plain = {}
     if _is_pandas(data, "DataFrame"):
@@ -213,8 +212,6 @@ def vector(data: Any, name: str) -> np.ndarray:
 
 
 def _from_series(series: Any) -> np.ndarray:
-    import narwhals as nw
-
     dtype = series.dtype
     if dtype.is_float():
         return series.to_numpy()

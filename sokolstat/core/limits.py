@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 
 @jax.jit
@@ -48,8 +48,8 @@ def rewritten(jaxpr: Jaxpr, rules: Mapping[Any, Callable]) -> Jaxpr:
     """The same program with these jitted functions in place of their primitives."""
 
     def nested(x: Any) -> Any:
-        if isinstance(x, ClosedJaxpr):
-            return ClosedJaxpr(rewritten(x.jaxpr, rules), x.consts)
+        if isinstance(x, Jaxpr):
+            return rewritten(x, rules)
         return tuple(map(nested, x)) if type(x) is tuple else x
 
     def mend(equation: JaxprEqn) -> JaxprEqn:
@@ -62,7 +62,7 @@ def rewritten(jaxpr: Jaxpr, rules: Mapping[Any, Callable]) -> Jaxpr:
         if whole or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in types):  # pyright: ignore
             return equation
         rule = rules[equation.primitive]
-        [call] = jax.make_jaxpr(lambda *args: rule(*args))(*types).jaxpr.eqns
+        [call] = jax.make_jaxpr(lambda *args: rule(*args))(*types).eqns
         return call.replace(invars=equation.invars, outvars=equation.outvars)
 
     return jaxpr.replace(eqns=[mend(equation) for equation in jaxpr.eqns])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from sokolstat.core.devices import shards
 
 SMALL = 12  # up to this size, a call to LAPACK or BLAS costs more than the work
 
-Operator = Callable[[Array], Array]
+type Operator = Callable[[Array], Array]
 
 
 def conjugate_gradient(
@@ -104,7 +105,7 @@ def sums_of(vectors: list[Array]) -> list[Array]:
     # A CPU's threads can share the work only if there are several sums of each.
     parts = math.gcd(size, 80) if (size := len(vectors[0])) > 2**16 and shards(vectors) == 1 else 1
     vectors = vectors if parts == 1 else [x.reshape(parts, -1) for x in vectors]
-    sums = lax.reduce(vectors, zeros, lambda a, b: list(map(lax.add, a, b)), (int(parts > 1),))
+    sums = lax.reduce(vectors, zeros, partial(jax.tree.map, lax.add), (int(parts > 1),))
     return sums if parts == 1 else list(jnp.stack(sums).sum(axis=1))
 
 

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -14,11 +14,9 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import tree_leaves
+lazy from tqdm.auto import tqdm
 
 from sokolstat.core.devices import chunk, on_cpu, replicated, shards
-
-State = TypeVar("State")
-Function = TypeVar("Function", bound=Callable)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -34,18 +32,20 @@ def is_staging() -> bool:
     return isinstance(_nothing(), Tracer)
 
 
-def compiled_method(method: Function) -> Function:
+def compiled_method[Function: Callable](method: Function) -> Function:
     """`jit` for a method of a hashable object."""
     return cast(Function, jax.jit(method, static_argnums=0))
 
 
-def choose(condition: Array, yes: State, no: State) -> State:
+def choose[State](condition: Array, yes: State, no: State) -> State:
     """`jnp.where` over two pytrees."""
     return jax.tree.map(partial(jnp.where, condition), yes, no)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def repeat(step: Callable[..., State], limit: int, count: Array, state: State, *args: Any) -> State:
+def repeat[State](
+    step: Callable[..., State], limit: int, count: Array, state: State, *args: Any
+) -> State:
     """Apply `step(index, state, *args)` `count` times. Past `limit`, derivatives are NaN.
 
     `step` closes over no traced value.
@@ -102,7 +102,9 @@ def moving_parts(tree: Any, tangents: Any) -> tuple[dict, dict, Callable[[dict],
     return {i: leaves[i] for i in moving}, moving, rebuild
 
 
-def march(step: Callable[..., State], size: int, count: Array, state: State, *args: Any) -> State:
+def march[State](
+    step: Callable[..., State], size: int, count: Array, state: State, *args: Any
+) -> State:
     """`repeat` for up to `size ** 2` turns, whose gradient keeps only `2 * size` states."""
 
     def turn(index: Array, state: State, first: Array, *args: Any) -> State:
@@ -126,7 +128,9 @@ def _refuse(reason: str, primals: tuple, tangents: tuple) -> tuple:
     raise ValueError(reason)
 
 
-def when(condition: Array, compute: Callable[[Array], State], x: Array, otherwise: State) -> State:
+def when[State](
+    condition: Array, compute: Callable[[Array], State], x: Array, otherwise: State
+) -> State:
     """`lax.cond` that, under `vmap`, still costs nothing unless some replicate needs it."""
 
     def once(state: tuple[Array, State]) -> tuple[Array, State]:
@@ -136,7 +140,7 @@ def when(condition: Array, compute: Callable[[Array], State], x: Array, otherwis
     return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
 
 
-def in_chunks(function: Callable[..., State], width: int) -> Callable[..., State]:
+def in_chunks[State](function: Callable[..., State], width: int) -> Callable[..., State]:
     """A loop that `vmap` runs on a CPU for a few replicates of `width` numbers at a time.
 
     They then stay in the cache, and wait only for the slowest among themselves. It has no
@@ -156,7 +160,9 @@ def in_chunks(function: Callable[..., State], width: int) -> Callable[..., State
     return chunked
 
 
-def iterate(step: Callable[[Any, State], tuple[State, Array]], args: Any, state: State) -> State:
+def iterate[State](
+    step: Callable[[Any, State], tuple[State, Array]], args: Any, state: State
+) -> State:
     """Repeat `state, more = step(args, state)` while `more` holds.
 
     A direct call loops in Python, so that `step` reuses functions that are already compiled.
@@ -177,8 +183,7 @@ def watched() -> bool:
 
 def progress_bar(label: str, items: Any = None) -> Any:
     with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets
-        from tqdm.auto import tqdm
-    return tqdm(items, desc=label, delay=2, leave=False, disable=not watched())
+        return tqdm(items, desc=label, delay=2, leave=False, disable=not watched())
 
 
 def progress(items: Any, label: str) -> Any:
@@ -216,7 +221,7 @@ def _stack(trees: list) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
-def mapped(function: Callable[[Any], State], items: Any, batch: int) -> State:
+def mapped[State](function: Callable[[Any], State], items: Any, batch: int) -> State:
     """`vmap` in batches of at most `batch`. They are equal, so that one program serves them all."""
     count = len(jax.tree.leaves(items)[0])
     if batch == 1:
@@ -229,7 +234,7 @@ def mapped(function: Callable[[Any], State], items: Any, batch: int) -> State:
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
 
-def total(term: Callable[[Any], State], items: Any) -> State:
+def total[State](term: Callable[[Any], State], items: Any) -> State:
     """The sum of `term` over the leading axis of `items`, one item in memory at a time."""
     first = jax.tree.map(lambda leaf: leaf[0], items)
     if len(jax.tree.leaves(items)[0]) == 1:
@@ -241,7 +246,7 @@ def total(term: Callable[[Any], State], items: Any) -> State:
     return lax.scan(add, jax.tree.map(jnp.zeros_like, jax.eval_shape(term, first)), items)[0]
 
 
-def over_blocks(sums: Callable[[Any], State], rows: Any, width: int) -> State:
+def over_blocks[State](sums: Callable[[Any], State], rows: Any, width: int) -> State:
     """The total of `sums` over blocks of `rows` that stay in the cache at `width` numbers a row."""
     parts = math.gcd(length := len(jax.tree.leaves(rows)[0]), shards(rows))
     count, size = length // parts, max(4 * chunk() // width, 256)
@@ -254,7 +259,7 @@ def over_blocks(sums: Callable[[Any], State], rows: Any, width: int) -> State:
     return _over_blocks(sums, count, size, rows)
 
 
-def _over_blocks(sums: Callable[[Any], State], count: int, size: int, rows: Any) -> State:
+def _over_blocks[State](sums: Callable[[Any], State], count: int, size: int, rows: Any) -> State:
     def block(start: Array) -> State:
         return sums(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows))
 

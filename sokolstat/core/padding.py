@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from sokolstat.core.dependence import CALLS, ELEMENTWISE
 from sokolstat.core.devices import is_remote
@@ -75,17 +75,16 @@ def is_padded_form(short: Jaxpr, long: Jaxpr, rows: int, size: int) -> bool:
         return axes if alike and len(axes) <= 1 else None
 
     def paired(ours: Any, theirs: Any) -> list | None:
-        axes = list(map(row_axes, ours, theirs))
-        return None if len(ours) != len(theirs) or None in axes else axes
+        if len(ours) != len(theirs):
+            return None
+        axes = list(map(row_axes, ours, theirs, strict=True))
+        return None if None in axes else axes
 
     def same(a: Any, b: Any) -> bool:
-        if isinstance(a, ClosedJaxpr) and not all(map(np.array_equal, a.consts, b.consts)):
-            return False
-        if isinstance(a, ClosedJaxpr | Jaxpr):
-            inner: Any = [getattr(x, "jaxpr", x) for x in (a, b)]
-            return is_padded_form(inner[0], inner[1], rows, size)
+        if isinstance(a, Jaxpr):
+            return is_padded_form(a, b, rows, size)
         if type(a) is tuple:
-            return len(a) == len(b) and all(map(same, a, b))
+            return len(a) == len(b) and all(map(same, a, b, strict=True))
         return bool(a == b)
 
     def is_local(a: JaxprEqn, b: JaxprEqn) -> bool:
@@ -106,7 +105,9 @@ def is_padded_form(short: Jaxpr, long: Jaxpr, rows: int, size: int) -> bool:
 
     return (
         len(short.eqns) == len(long.eqns)
-        and paired([*short.constvars, *short.invars], [*long.constvars, *long.invars]) is not None
-        and all(map(is_local, short.eqns, long.eqns))
+        and len(short.consts) == len(long.consts)
+        and all(map(np.array_equal, short.consts, long.consts, strict=True))
+        and paired(short.all_invars, long.all_invars) is not None
+        and all(map(is_local, short.eqns, long.eqns, strict=True))
         and paired(short.outvars, long.outvars) is not None
     )

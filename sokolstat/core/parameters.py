@@ -78,7 +78,7 @@ class Layout:
             return vector
         try:
             parts = zip(self.structure.flatten_up_to(value), self.shapes, strict=True)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             if self.keys is not None and len(_numbers(value, default, option, dtype)) > 1:
                 raise ValueError(f"start is a dictionary, so give {option} by name.") from None
             parts = [(value, (self.size,))]

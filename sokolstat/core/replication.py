@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.extend.core import Jaxpr, jaxpr_as_fun
 from jax.tree_util import Partial
 
 from sokolstat.core import fingerprint, frames
@@ -116,15 +116,15 @@ class _Run:
 
         index, *given = item
         args = given if key is None else [*given, key_at(key, index)]
-        (closed, shapes), tag = _traced(run, args), {"name": STATUS_TAG}
-        _require_sound(closed.jaxpr, keyed=not given)
-        program, size = closed.jaxpr, len(closed.jaxpr.outvars)
+        (program, shapes), tag = _traced(run, args), {"name": STATUS_TAG}
+        _require_sound(program, keyed=not given)
+        size = len(program.outvars)
         tagged = [
             x.outvars[0] for x in program.eqns if x.primitive.name == "name" and x.params == tag
         ]
         debug = program.debug_info._replace(result_paths=None)
         program = program.replace(outvars=[*program.outvars, *tagged], debug_info=debug)
-        found = jaxpr_as_fun(ClosedJaxpr(program, closed.consts))(*jax.tree.leaves(args))
+        found = jaxpr_as_fun(program)(*jax.tree.leaves(args))
         values = jax.tree.structure(shapes).unflatten(found[:size])
         parts = jax.tree.leaves(values, _is_result)
         statuses = [*found[size:], *(x.status for x in parts if hasattr(x, "status"))]
@@ -132,7 +132,7 @@ class _Run:
         return Replicates(values, first_failure(*map(jnp.max, statuses), *numbers))
 
 
-def _traced(run: Callable, args: list) -> tuple[ClosedJaxpr, Any]:
+def _traced(run: Callable, args: list) -> tuple[Jaxpr, Any]:
     """The program and its results' shapes. Numbers that differ in a second trace were drawn."""
     try:
         first, second = (

@@ -5,16 +5,15 @@ import html
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jax import Array
+lazy import narwhals as nw
 
 from sokolstat.core.loops import is_traced
 from sokolstat.core.status import Status, peek
-
-Module = TypeVar("Module", bound=eqx.Module)
 
 SHOWN_ROWS = 60
 
@@ -52,8 +51,6 @@ class Table(Sequence):
 
     def to_frame(self, backend: Any = "pandas") -> Any:
         """A data frame of the named library, such as "pandas" or "polars"."""
-        import narwhals as nw
-
         text = {name: c.astype(str) for name, c in self.columns.items() if c.dtype == object}
         return nw.from_dict(self.columns | text, backend=backend).to_native()
 
@@ -120,14 +117,14 @@ class Summary:
         return _verbatim(head + self.table._repr_html_() + _tags("div", self.notes))
 
 
-def assembled(kind: type[Module], fields: dict[str, Any]) -> Module:
+def assembled[Module: eqx.Module](kind: type[Module], fields: dict[str, Any]) -> Module:
     """A module from all its fields, without the checks that cost a tenth of a small fit."""
     module = object.__new__(kind)
     vars(module).update(fields)
     return module
 
 
-def changed(module: Module, **fields: Any) -> Module:
+def changed[Module: eqx.Module](module: Module, **fields: Any) -> Module:
     """`dataclasses.replace`, as quickly."""
     return assembled(type(module), vars(module) | fields)
 

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from sokolstat.core import fingerprint
 from sokolstat.core.dependence import equations
@@ -27,7 +27,7 @@ from sokolstat.core.padding import is_padded_form
 
 # `adapter(function, *args)` calls the user's function. It is hashable, and does not change.
 # One with `differentiated = False` promises that the program is only ever evaluated.
-Adapter = Callable[..., Any]
+type Adapter = Callable[..., Any]
 
 
 def call(function: Callable, *args: Any) -> Any:
@@ -107,7 +107,7 @@ class Staged:
         return (self.arrays, self.constants), self.origin
 
     @classmethod
-    def tree_unflatten(cls, origin: _Origin, children: tuple) -> "Staged":
+    def tree_unflatten(cls, origin: _Origin, children: tuple) -> Staged:
         return cls(origin, *children)
 
     def __call__(self, *args: Any, quick: bool = False) -> Any:
@@ -132,17 +132,17 @@ class Staged:
         """The shapes and types of what it returns."""
         return self.origin.program.result
 
-    def restaged(self, *args: Any) -> "Staged":
+    def restaged(self, *args: Any) -> Staged:
         """The same function, with the constants that it had, for arguments of other shapes."""
         origin, now = self.origin, self._constants_now()
         staged = stage(self._whole(), origin.adapter, *args)
         if list(map(np.shape, staged.constants)) == list(map(np.shape, now)):
-            staged.constants = list(map(_carried, self.constants, now, staged.constants))
-        elif is_traced(self.constants) or not all(map(np.array_equal, now, self.constants)):
+            staged.constants = [*map(_carried, self.constants, now, staged.constants, strict=True)]
+        elif is_traced(self.constants) or not all(map(_same, now, self.constants, strict=True)):
             raise ValueError(_CHANGED)
         return staged
 
-    def padded(self, rows: int, size: int, *args: Any) -> "Staged | None":
+    def padded(self, rows: int, size: int, *args: Any) -> Staged | None:
         """The function for arguments with `size` rows, if the extra ones provably change nothing.
 
         It keeps its constants, so a model that divides by `len(x)` still sees the true length.
@@ -169,14 +169,14 @@ class Staged:
         *constants, numbers = self.constants
         types: Any = [x.aval for x in jaxpr.invars[len(constants) :]]
         constants += [numbers[k].astype(types[k].dtype) for k in range(len(numbers))]
-        run = jaxpr_as_fun(ClosedJaxpr(jaxpr, []))
-        found = run(*constants, *jax.tree.leaves((self.arrays, args)))
+        found = jaxpr_as_fun(jaxpr)(*constants, *jax.tree.leaves((self.arrays, args)))
         return self.origin.program.results.unflatten(found)
 
     def current(self) -> Any:
         """The user's function, provided that it still computes what was staged."""
         now = self._constants_now()
-        if not is_traced(now, self.constants) and not all(map(_same, now, self.constants)):
+        unchanged = map(_same, now, self.constants, strict=True)
+        if not is_traced(now, self.constants) and not all(unchanged):
             raise ValueError(_CHANGED)
         return self._whole()
 
@@ -260,14 +260,14 @@ def _trace(function: Any, adapter: Adapter, signature: tuple) -> tuple[Program, 
     types = [jax.ShapeDtypeStruct(*entry) for entry in signature[1:]]
     try:
         with full_precision(), without_mesh():
-            closed, results = jax.make_jaxpr(flat, return_shape=True)(*types)
+            traced, results = jax.make_jaxpr(flat, return_shape=True)(*types)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise ValueError(
             "The function cannot be traced by JAX. Write it with jax.numpy instead of numpy, "
             "scipy or math, and with jnp.where instead of `if`."
         ) from error
-    constants = [x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts]
-    (jaxpr, numbers), rules = _opened(closed.jaxpr), []
+    constants = [x if isinstance(x, jax.Array) else np.array(x) for x in traced.consts]
+    (jaxpr, numbers), rules = _opened(traced), []
     key = (fingerprint.of_jaxpr(jaxpr, rules),)
     if getattr(adapter, "differentiated", True):
         key += tuple(_rule_key(rule, jaxpr) for rule in tuple(rules))
@@ -312,10 +312,10 @@ def _rule_key(equation: Any, jaxpr: Jaxpr) -> Hashable:
 
     def derivative(*args: Any) -> Any:
         free, held = eqx.partition(list(args), moving)
-        run = jaxpr_as_fun(ClosedJaxpr(alone, []))
+        run = jaxpr_as_fun(alone)
         return jax.jvp(lambda free: run(*eqx.combine(free, held)), (free,), (free,))
 
     try:
-        return fingerprint.of_closed(jax.make_jaxpr(derivative)(*(x.aval for x in inputs)), [])
+        return fingerprint.of_jaxpr(jax.make_jaxpr(derivative)(*(x.aval for x in inputs)), [])
     except Exception as refusal:  # a rule may exist only to forbid derivatives
         return type(refusal)

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jax.core import Tracer
 
 from sokolstat.core.devices import full_precision, partitioned
 from sokolstat.core.loops import gate, is_traced, moving_parts
-
-Tree = TypeVar("Tree")
 
 STATUS_TAG = "sokolstat status"  # by which `replicate` finds the fits in a traced program
 
@@ -137,7 +135,7 @@ def peek(status: Array) -> Status | None:
         return None
 
 
-def growing(run: Callable[[int], Tree], size: int, limit: int, overflow: Status) -> Tree:
+def growing[Tree](run: Callable[[int], Tree], size: int, limit: int, overflow: Status) -> Tree:
     """`run(size)`, doubling the size up to `limit` while Python sees it overflow."""
     while True:
         result: Any = run(min(size, limit))
@@ -150,7 +148,7 @@ def _is_float(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def _map_floats(function: Callable[[Array], Array], tree: Tree) -> Tree:
+def _map_floats[Tree](function: Callable[[Array], Array], tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: function(leaf) if _is_float(leaf) else leaf, tree)
 
 
@@ -160,7 +158,7 @@ def blank(result: Any) -> Any:
     return _map_floats(lambda leaf: jnp.where(result.status == 0, leaf, jnp.nan), result)
 
 
-def guarded(compute: Callable[[Any], Tree], inputs: Any) -> Tree:
+def guarded[Tree](compute: Callable[[Any], Tree], inputs: Any) -> Tree:
     """`compute(inputs)`, whose result has a `status`, with derivatives that respect failure.
 
     A failed fit has NaN estimates and derivatives when traced. Masked out, it adds zero to a
@@ -175,7 +173,7 @@ def guarded(compute: Callable[[Any], Tree], inputs: Any) -> Tree:
     return result if traced else blank(result)
 
 
-def settle(result: Tree, *, throw: bool) -> Tree:
+def settle[Tree](result: Tree, *, throw: bool) -> Tree:
     """Raise or blank a result whose failure Python can see."""
     status = peek(result.status)  # pyright: ignore[reportAttributeAccessIssue]
     if status and throw:

@@ -12,7 +12,7 @@ from sokolstat.core.loops import is_traced
 from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.precision import as_float, require
 
-Names = tuple[Hashable, ...] | None  # None for an array
+type Names = tuple[Hashable, ...] | None  # None for an array
 
 
 class Data(NamedTuple):
@@ -20,7 +20,7 @@ class Data(NamedTuple):
     y: Array
     weights: Array | None
 
-    def padded(self) -> "Data":
+    def padded(self) -> Data:
         """With further rows of no weight, at a length that many tables share."""
         size = padded_rows(self, *self.x.shape)
         if size is None:

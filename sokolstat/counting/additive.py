@@ -102,7 +102,7 @@ def aalen(
     return _estimate(_Plan("Aalen's additive model", (), robust=robust), X, roles, dtype, throw)
 
 
-def _estimate(plan: "_Plan", data: Any, roles: dict, dtype: Any, throw: bool) -> Curves:
+def _estimate(plan: _Plan, data: Any, roles: dict, dtype: Any, throw: bool) -> Curves:
     rows, names = read(data, working_dtype(dtype), covariates=not plan.names, **roles)
     n, p = rows.x.shape
     if n * (p + 1) ** 3 > MOST_NUMBERS:
@@ -136,7 +136,7 @@ class Design(NamedTuple):
     to_user: Array  # maps their coefficients to those of the covariates as given
 
     @classmethod
-    def of(cls, x: Array, weights: Array) -> "Design":
+    def of(cls, x: Array, weights: Array) -> Design:
         counted = (weights > 0)[:, None]
         centre, scale = lax.stop_gradient((x.mean(0, where=counted), x.std(0, where=counted)))
         scale = jnp.where(scale > 100 * jnp.finfo(x.dtype).eps * jnp.abs(centre), scale, jnp.inf)

@@ -83,7 +83,7 @@ class Events(Fit):
         of_type = self.marks[..., None] == np.arange(len(self.names))
         return (of_type & (self.times < np.inf)[..., None]).sum(axis=-2)
 
-    def __getitem__(self, index: Any) -> "Events":
+    def __getitem__(self, index: Any) -> Events:
         """Some paths of a batch."""
         if self.times.ndim != 2 or self.status.ndim:
             raise ValueError("Only events simulated with paths= can be indexed.")

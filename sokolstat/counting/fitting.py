@@ -43,7 +43,7 @@ class EventLikelihood(Coupled):
     @abc.abstractmethod
     def process(self, params: Any) -> CountingProcess: ...
 
-    def on(self, record: Record) -> "EventLikelihood":
+    def on(self, record: Record) -> EventLikelihood:
         return dataclasses.replace(self, weights=weights_of(record), record=record)
 
     def valid(self) -> Array:

@@ -27,7 +27,7 @@ class Growth(NamedTuple):
     least: float = -INF  # x >= c n^least once n is large
     positive: bool = False
 
-    def tightened(self) -> "Growth":
+    def tightened(self) -> Growth:
         bounded = self.low > -INF and self.high < INF
         most = min(self.most, 0) if bounded else self.most
         least = max(self.least, 0) if self.low > 0 else self.least

@@ -28,7 +28,7 @@ class RiskSets(NamedTuple):
     slot: Array  # for each row with an event its head, and for the others the number of rows
 
     @classmethod
-    def of(cls, start: Any, stop: Any, event: Any) -> "RiskSets":
+    def of(cls, start: Any, stop: Any, event: Any) -> RiskSets:
         xp: Any = jnp if is_traced(start, stop, event) else np  # NumPy sorts many times faster
         times = xp.sort(xp.where(event, stop, np.inf))
         real = times if xp is jnp else times[: event.sum()]
@@ -43,14 +43,14 @@ class RiskSets(NamedTuple):
     def event(self) -> Array:
         return self.slot < len(self.times)
 
-    def padded(self, size: int) -> "RiskSets":
+    def padded(self, size: int) -> RiskSets:
         """With further rows that are never at risk."""
         rows, slot = len(self.times), np.asarray(self.slot)
         columns = *self[:4], np.where(slot < rows, slot, size)
         fills = np.inf, np.count_nonzero(slot < rows), 0, 0, size
         return RiskSets._make(extended(x, size, k) for x, k in zip(columns, fills, strict=True))
 
-    def leaving(self, rows: np.ndarray, stop: np.ndarray) -> "RiskSets":
+    def leaving(self, rows: np.ndarray, stop: np.ndarray) -> RiskSets:
         """The sets in which these rows are no longer at risk at their own stop."""
         before = np.searchsorted(self.times, stop).clip(self.first).astype(np.int32)
         return self._replace(last=np.where(rows, before, self.last))
@@ -90,7 +90,7 @@ class Histories(NamedTuple):
     origin: Array  # for each place in that order, the place of its subject's first row
 
     @classmethod
-    def of(cls, subject: Any, start: Any, stop: Any) -> "Histories":
+    def of(cls, subject: Any, start: Any, stop: Any) -> Histories:
         xp: Any = jnp if is_traced(subject, start, stop) else np
         order, subject = xp.lexsort((stop, start, subject)), xp.asarray(subject)
         return cls(order, xp.searchsorted(subject[order], subject[order]))
@@ -117,7 +117,7 @@ class Intervals(NamedTuple):
         good &= ((event == 0) | ((event == 1) & ~empty)) & (self.weights >= 0)
         return good.all() & jnp.isfinite(self.weights).all()
 
-    def padded(self) -> "Intervals":
+    def padded(self) -> Intervals:
         """With further empty rows, at a length that many data sets share."""
         size = padded_rows(self, len(self.x), 8 * (self.x.shape[1] + 1) ** 2)
         if size is None:

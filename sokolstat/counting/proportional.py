@@ -41,7 +41,7 @@ class PartialLikelihood(Coupled):
     def arrays(self) -> dict[Any, Any]:
         return {"X": self.x, "event": self.sets.slot}
 
-    def padded(self) -> "PartialLikelihood":
+    def padded(self) -> PartialLikelihood:
         size = padded_rows(self, self.rows, 8 * self.x.shape[1])
         if size is None:
             return self

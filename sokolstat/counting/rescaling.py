@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy from scipy.stats import kstwo
 
 from sokolstat.core.report import Report, Summary, Table, labels
 from sokolstat.counting import history
@@ -46,8 +47,6 @@ def time_rescaling(process: CountingProcess, events: Any) -> Rescaling:
 
 
 def rescale(process: CountingProcess, record: Record) -> Rescaling:
-    from scipy.stats import kstwo
-
     rates = process._rates()
     steps = with_panels(partial(integrals, rates, record), rates)[0]
     spans, statistic = jax.device_get(distances(steps, record.marks))

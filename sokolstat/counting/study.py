@@ -152,7 +152,7 @@ def _padded(rows: _Rows, order: np.ndarray) -> _Rows:
         rest = np.full((extra, *column.shape[1:]), fills.get(field, False), column.dtype)
         return np.concatenate([column[order], rest])
 
-    return _Rows._make(map(pad, rows._fields, rows))
+    return _Rows._make(map(pad, rows._fields, rows, strict=True))
 
 
 def _causes(

@@ -238,7 +238,7 @@ def _require_fitted(
         if not (status := Status(int(fit.status))):
             continue
         if model == "additive":
-            who = study.labels[study.subject[~np.isfinite(fit.jumps)]].tolist()
+            who = study.labels[study.subject[~np.isfinite(np.asarray(fit.jumps))]].tolist()
             why = (
                 f"Its rate is not positive for subjects {who[:8]}. Widen bandwidth=, or use Cox's."
             )

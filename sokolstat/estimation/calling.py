@@ -1,6 +1,6 @@
 """What the entry points share: bounds, settings, missing rows, and running the fit."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from sokolstat.estimation.estimate import Estimate
 from sokolstat.estimation.fitting import Outcome, Plan, Task
 from sokolstat.estimation.starts import Search
 from sokolstat.solvers.damped import Box
-
-Result = TypeVar("Result", bound=Estimate)
 
 MOST_PARAMETERS = 5000
 MOST_STEPS = 5000
@@ -108,7 +106,7 @@ def planned(plan: Plan, task: Task) -> Outcome:
         ) from error
 
 
-def run(
+def run[Result: Estimate](
     result: type[Result],
     task: Task,
     layout: Layout,

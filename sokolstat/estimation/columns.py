@@ -25,7 +25,7 @@ class Record(dict):
         return [(jax.tree_util.DictKey(key), x) for key, x in self.items()], tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, keys: tuple, columns: Any) -> "Record":
+    def tree_unflatten(cls, keys: tuple, columns: Any) -> Record:
         return cls(zip(keys, columns, strict=True))
 
 
@@ -40,7 +40,7 @@ class Text:
         return [(jax.tree_util.GetAttrKey("codes"), self.codes)], (self.labels, self.complaint)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple, children: Any) -> "Text":
+    def tree_unflatten(cls, static: tuple, children: Any) -> Text:
         return cls(children[0], *static)
 
     def __eq__(self, label: Any) -> Array:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -57,7 +57,7 @@ class Text:
     def _shown(self) -> str:
         return listed(repr(label) for label in self.labels or () if label is not None)
 
-    def coded_like(self, old: "Text", name: str) -> "Text":
+    def coded_like(self, old: Text, name: str) -> Text:
         """These rows in the codes of a fit's data. Any other label would pass for the baseline."""
         places = {label: j for j, label in enumerate(old.labels or ())}
         if self.labels is None or np.isnan(self.codes).any():

@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
     lag: Array | None = None
     information: Staged | None = None
 
-    def padded(self, size: int) -> "Recipe":
+    def padded(self, size: int) -> Recipe:
         longer = (x if len(x) == size else extended(x, size) for x in self.clusters)
         return self._replace(clusters=tuple(longer))
 
@@ -171,7 +171,7 @@ def _meat(problem: Problem, theta: Array, frame: Frame, recipe: Recipe) -> tuple
         return count / (count - 1) * sums.T @ sums, count
 
     rooms = recipe.form.room or [len(scores)] * len(recipe.clusters)
-    meats, counts = zip(*map(clustered, recipe.clusters, rooms), strict=True)
+    meats, counts = zip(*map(clustered, recipe.clusters, rooms, strict=True), strict=True)
     return sum(meats[:2]) - sum(meats[2:]), jnp.stack(counts).min()
 
 

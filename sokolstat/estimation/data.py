@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy from jax.experimental import checkify
 
 from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
@@ -193,8 +194,6 @@ def require_indices(staged: Staged, evaluate: Callable, *args: Any) -> None:
 
 @partial(jax.jit, static_argnums=0)
 def _index_error(evaluate: Callable, *args: Any) -> Any:
-    from jax.experimental import checkify
-
     return checkify.checkify(evaluate, errors=checkify.index_checks)(*args)[0]
 
 

@@ -43,7 +43,7 @@ def explain(task: Task, outcome: Outcome, layout: Layout, kept: Any) -> str | No
     problem, status, names = task.problem, Status(int(outcome.status)), np.array(layout.names)
     if status == Status.BAD_INPUT:
         require_finite(problem)
-        if len(bad := names[~np.isfinite(task.start)]):
+        if len(bad := names[~np.isfinite(np.asarray(task.start))]):
             raise ValueError(f"start must be finite, but is not for {listed(bad)}.")
     if status == Status.TOO_FEW_ROWS:
         count = int(outcome.totals.observations)

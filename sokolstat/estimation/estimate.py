@@ -178,7 +178,7 @@ class Estimate(Fit):
                 "ss.replicate drops the data of its fits. Ask for this inside the function."
             )
 
-    def without_data(self) -> "Estimate":
+    def without_data(self) -> Estimate:
         """The estimates and their covariance alone, which is all that `replicate` keeps."""
 
         def emptied(tree: Any) -> Any:
@@ -203,7 +203,7 @@ class Estimate(Fit):
         cluster: Any = None,
         lag: Any = None,
         bread: str | Callable | None = None,
-    ) -> "Estimate":
+    ) -> Estimate:
         """The same fit with the sandwich covariance `A^-1 B A^-T`.
 
         Args:
@@ -299,7 +299,7 @@ class Estimate(Fit):
         robust = "" if self.recipe.form.kind == "classical" else f", {self.recipe.form.kind}"
         return Test(*answer, df=size, title=_TITLES[method] + robust)
 
-    def compare(self, smaller: "Estimate") -> Test:
+    def compare(self, smaller: Estimate) -> Test:
         """Test a fit nested in this one: by F for curves, else by the likelihood ratio."""
         for fit in (self, smaller):
             fit._require_one(traced=True)

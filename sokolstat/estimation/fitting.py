@@ -33,7 +33,7 @@ class Task(NamedTuple):
     def limits(self) -> Limits:
         return Limits(self.settings[0], self.settings[1])
 
-    def padded(self) -> "Task":
+    def padded(self) -> Task:
         if any(getattr(starter, "counts_rows", False) for starter in self.starters):
             return self
         return Task(self.problem.padded(), *self[1:])

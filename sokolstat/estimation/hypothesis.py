@@ -13,7 +13,7 @@ from sokolstat.estimation.problem import Problem
 from sokolstat.estimation.profile import full_box, pinned
 
 METHODS = ("wald", "score", "lr", "f")
-Verdict = tuple[tuple[Array, Array], Array]  # the statistic with its p-value, and a status
+type Verdict = tuple[tuple[Array, Array], Array]  # the statistic with its p-value, and a status
 
 
 def _chi2(gap: Array, slopes: Array, inner: Array) -> tuple[Array, Array]:

@@ -83,17 +83,17 @@ class LeastSquares(NamedTuple):
         weights = {} if self.weights is None else {"weights": self.weights}
         return {"y": self.y} | data.named_leaves(self.x, self.model.used[1], "x") | weights
 
-    def take(self, index: Any) -> "LeastSquares":
+    def take(self, index: Any) -> LeastSquares:
         x, y, weights, counts = data.take(
             (self.x, self.y, self.weights, self.counts), index, self.rows
         )
         return self.on(x, y)._replace(weights=weights, counts=counts)
 
-    def on(self, x: Any, y: Any) -> "LeastSquares":
+    def on(self, x: Any, y: Any) -> LeastSquares:
         """The same model on other data."""
         return self._replace(model=self.model.restaged(self.blank, x), x=x, y=y)
 
-    def padded(self) -> "LeastSquares":
+    def padded(self) -> LeastSquares:
         rows, program = self.rows, self.model.origin.program
         size = padded_rows(self, rows, -(-program.cost // rows))
         if size is None:
@@ -109,7 +109,7 @@ class LeastSquares(NamedTuple):
         rest = self.noise, self.scale, self.ridge, extended(counts, size, 0)
         return LeastSquares(model, x, y, weights, *rest)  # pyright: ignore[reportArgumentType]
 
-    def repeated(self, counts: Array) -> "LeastSquares":
+    def repeated(self, counts: Array) -> LeastSquares:
         return self._replace(counts=counts if self.counts is None else counts * self.counts)
 
     def _weighted(self, values: Array) -> Array:
@@ -148,7 +148,7 @@ class LeastSquares(NamedTuple):
         roots = self._counted(self._robust(self.residuals(theta))).ravel()
         return roots if self.ridge is None else jnp.append(roots, root_of(self.ridge) * theta)
 
-    def settled(self, theta: Array) -> "LeastSquares":
+    def settled(self, theta: Array) -> LeastSquares:
         if self.noise.loss == "squares" or self.scale is not None:
             return self
         # A fit that is exact for most rows would otherwise divide by zero.

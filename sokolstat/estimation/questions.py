@@ -24,11 +24,11 @@ class Fitted(NamedTuple):
     outcome: Outcome
     recipe: Recipe
 
-    def padded(self) -> "Fitted":
+    def padded(self) -> Fitted:
         task = self.task.padded()
         return Fitted(task, self.outcome, self.recipe.padded(task.problem.rows))
 
-    def bare(self) -> "Fitted":
+    def bare(self) -> Fitted:
         """For a question that needs no data, and so should compile once for all."""
         return Fitted(self.task._replace(problem=None), self.outcome, Recipe(self.recipe.form))
 

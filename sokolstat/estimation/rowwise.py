@@ -55,17 +55,17 @@ class Rowwise(NamedTuple):
         weights = {} if self.weights is None else {"weights": self.weights}
         return data.named_leaves(self.data, self.function.used[1], "data") | weights
 
-    def take(self, index: Any) -> "Rowwise":
+    def take(self, index: Any) -> Rowwise:
         return self._on(data.take(self._table, index, self.rows))
 
     @property
     def _table(self) -> tuple:
         return self.data, self.weights
 
-    def _on(self, table: tuple) -> "Rowwise":
+    def _on(self, table: tuple) -> Rowwise:
         return self._replace(data=table[0], weights=table[1])
 
-    def padded(self) -> "Rowwise":
+    def padded(self) -> Rowwise:
         size = padded_rows(self, self.rows, self.function.origin.program.cost)
         if size is None:
             return self
@@ -73,10 +73,10 @@ class Rowwise(NamedTuple):
         weights = extended(ones if self.weights is None else self.weights, size, 0)
         return self._on((jax.tree.map(lambda x: extended(x, size), self.data), weights))
 
-    def repeated(self, counts: Array) -> "Rowwise":
+    def repeated(self, counts: Array) -> Rowwise:
         return self._replace(weights=counts if self.weights is None else counts * self.weights)
 
-    def settled(self, theta: Array) -> "Rowwise":
+    def settled(self, theta: Array) -> Rowwise:
         return self
 
     def _usable(self) -> tuple:

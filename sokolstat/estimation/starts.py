@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy import optax
 
 from sokolstat.core.staging import Staged, call, stage
 from sokolstat.core.status import Status, first_failure
@@ -106,7 +107,7 @@ class Descent(eqx.Module):
     counts_rows: ClassVar[bool] = True  # so padding would change its steps
 
     @classmethod
-    def of(cls, optimizer: Any, task: Task, key: Any, steps: int, size: int | None) -> "Descent":
+    def of(cls, optimizer: Any, task: Task, key: Any, steps: int, size: int | None) -> Descent:
         """The optimiser is staged like any function, so that an equal one does not recompile."""
         problem, start = task.problem, task.start
         batch = (
@@ -132,8 +133,6 @@ class Descent(eqx.Module):
 
 
 def _advance(optimizer: Any, batch: Any, theta: Array, state: Any) -> tuple[Array, Any]:
-    import optax
-
     def mean(theta: Array) -> Array:
         return batch.value(theta) / batch.rows
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy from scipy.special import stdtr
 
 from sokolstat.core.parameters import ravel
 from sokolstat.core.report import Summary, Table, counted, labels, listed
@@ -22,8 +23,6 @@ _BREADS = {
 
 
 def summarise(fit: Any) -> Summary:
-    from scipy.special import stdtr
-
     outcome, names = jax.device_get(fit.outcome), labels(fit.names)
     se, df = ravel(jax.tree.leaves(outcome.se)), float(outcome.covariance.df)
     ratio = outcome.theta / np.where(se > 0, se, np.nan)

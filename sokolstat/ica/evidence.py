@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy from scipy.special import gammaln, ndtri
 
 from sokolstat.core.linalg import root_of
 from sokolstat.core.loops import when
@@ -32,7 +33,7 @@ class Survey(NamedTuple):
     log_cosh: Array
 
     @classmethod
-    def of(cls, sources: Blocks) -> "Survey":
+    def of(cls, sources: Blocks) -> Survey:
         def sums(s: Array, _: Array) -> Array:
             g = jnp.tanh(s)
             terms = g, g**2, g**3, g**4, g * s, g**2 * s, s**4, log_cosh(s)
@@ -131,8 +132,6 @@ def dependent(sources: Blocks, survey: Survey, level: float, *, linear: bool = F
 
 def critical(level: float, tests: int) -> float:
     """The z that any of so many exceeds in size with probability at most `level`."""
-    from scipy.special import ndtri
-
     return -float(ndtri(level / 2 / max(tests, 1)))
 
 
@@ -143,8 +142,6 @@ def non_gaussian(z: Array, n: Array, level: float) -> Array:
     are from Kac and Rice's expected count of such peaks, to leading order. They are widened for
     few rows, whose contrasts have longer tails.
     """
-    from scipy.special import gammaln
-
     left, u = np.arange(len(z), 0, -1)[:, None], np.geomspace(1, 200, 2000)
     peaks = (left - 1) / 2 * np.log(ROUGHNESS) + (left / 2 - 1) * np.log(u**2 / 2) - u**2 / 2
     likely = (peaks - gammaln(left / 2) > np.log(level)) | (u**2 < left)

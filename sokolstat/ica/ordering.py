@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy import optax
 
 from sokolstat.core.linalg import inverse
 from sokolstat.ica.evidence import GAUSSIAN_CONTRAST, log_cosh
@@ -47,8 +48,6 @@ def direct(rows: Array, n: Array) -> Array:
 
 def by_ica(unmixing: Array) -> Array:
     """ICA-LiNGAM: match sources to variables, then take the variable least driven by the rest."""
-    import optax
-
     p, size = len(unmixing), jnp.abs(unmixing) / jnp.linalg.norm(unmixing, axis=0)
     size = jnp.nan_to_num(size)  # scaled so, all entries have like errors
     sources, variables = optax.assignment.hungarian_algorithm(-jnp.log(size + 1e-6))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy import optax
 
 from sokolstat.core.linalg import product
 from sokolstat.core.loops import choose
@@ -102,8 +103,6 @@ class _Descent(NamedTuple):
 
 
 def _descend(white: Blocks, start: Point, tolerance: Array) -> Point:
-    import optax
-
     root = jnp.sqrt(start.curvature)
     inverse_hessian: Any = optax.scale_by_lbfgs(10, scale_init_precond=False)
     zero, one = jnp.zeros_like(root), jnp.ones((), root.dtype)

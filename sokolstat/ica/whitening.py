@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     rows: Array  # before the padding, as a real number
 
     @classmethod
-    def of(cls, x: Any) -> "Sample":
+    def of(cls, x: Any) -> Sample:
         size = padded_rows(x, len(x), 4 * x.shape[1])
         return cls._make([x if size is None else extended(x, size), x.dtype.type(len(x))])
 
@@ -44,7 +44,7 @@ class Blocks(NamedTuple):
     real: Array  # (blocks, length)
 
     @classmethod
-    def of(cls, data: Moments, weights: Array, dtype: Any) -> "Blocks":
+    def of(cls, data: Moments, weights: Array, dtype: Any) -> Blocks:
         """The signals `weights @ data.centred.T`."""
         n, p = data.centred.shape
         count = -(-n // max(100 * len(weights), 5000 if on_cpu() else chunk() // p))
@@ -58,7 +58,7 @@ class Blocks(NamedTuple):
     def rows(self) -> Array:
         return self.real.sum().astype(self.values.dtype)
 
-    def turned(self, rotation: Array) -> "Blocks":
+    def turned(self, rotation: Array) -> Blocks:
         return self._replace(values=lax.map(rotation.astype(self.values.dtype).dot, self.values))
 
     def mean(self, sums: Callable[[Array, Array], Array]) -> Array:

@@ -290,7 +290,7 @@ def _rise(strata: Strata, outcome: _Outcome, psi: Array) -> tuple[Array, Array, 
             sound,
         )
 
-    values, slopes, stretches, sound = lax.scan(visit, outcome.phis, shares)[1]
+    values, slopes, stretches, sound = lax.scan(visit, outcome.phis, jnp.asarray(shares))[1]
     volume = (psi - outcome.psi) / 2 * (stretches[1:-1] @ weights.astype(psi.dtype))
     outside = ~jnp.isfinite(values[-1])
     return values[-1] - values[0] - volume, slopes[-1] - stretches[-1], sound.all() | outside

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy from scipy.special import chdtrc, fdtrc, stdtr
 
 NEWTON_STEPS = 12
 ROOM = 2**20
@@ -91,8 +92,6 @@ def _chunked(function: Callable, sets: np.ndarray, width: int) -> Any:
 
 def p_values(x: np.ndarray, y: np.ndarray, sets: np.ndarray, logistic: bool) -> np.ndarray:
     """The logarithm of each column's p-value within its set. `x` is standardised."""
-    from scipy.special import stdtr
-
     rows = np.ascontiguousarray(x.T)
     ratios, df = _chunked(
         lambda chunk: _ratios(rows[chunk], y, logistic), sets, 4 * len(y) * sets.shape[1]
@@ -124,8 +123,6 @@ def compare(
     x: np.ndarray, y: np.ndarray, sets: np.ndarray, logistic: bool
 ) -> tuple[np.ndarray, Fits]:
     """The p-value of each set of columns against all of them, and its fit."""
-    from scipy.special import chdtrc, fdtrc
-
     if logistic:
         fits = _chunked(partial(_logistic_models, x, y), sets, x.size)
         tail = chdtrc(np.maximum(fits.rank, 1), np.maximum(fits.statistic, 0))

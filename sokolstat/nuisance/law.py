@@ -73,7 +73,7 @@ class Law(eqx.Module):
             sound &= ((weighed * scores) @ (weights < 1e-12) <= 1e-3 * diagonal).all()
         return Expected(information, mass, sound)
 
-    def finer(self) -> "Law | None":
+    def finer(self) -> Law | None:
         """With more nodes, if those could help."""
         counted = self.points is not None and len(self.points) == self.nodes
         if not (

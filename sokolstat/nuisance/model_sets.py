@@ -8,6 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+lazy from scipy.special import ndtri
 
 from sokolstat.core import frames
 from sokolstat.core.loops import is_traced
@@ -83,14 +84,12 @@ class ModelSet(Report):
         )
         return Table(model=texts, size=(self.models >= 0).sum(axis=1), p=self.p_values)
 
-    def refine(self, fit: WideFit) -> "ModelSet":
+    def refine(self, fit: WideFit) -> ModelSet:
         """Keep the models whose coefficients agree with a `wide_regression` of the same table.
 
         Each difference is measured against the sum of the two variances, and the level is shared
         among a model's terms. Up to `1 - level` more of the coverage may be lost.
         """
-        from scipy.special import ndtri
-
         if fit.names != self.names or self.family != "linear":
             raise ValueError(
                 "refine needs a wide regression of the same columns, and a linear model."

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
+lazy import diffrax
 
 from sokolstat.core.linalg import correlation, inverse_root, jacobian
 from sokolstat.core.loops import compiled_method
@@ -58,14 +59,14 @@ class Orthogonal(Fit):
         """`log det(d phi / d lambda)`."""
         return self._move(psi, lam, _Move(back=False, volume=True)).volume
 
-    def _move(self, psi: Any, phi: Any, move: "_Move") -> "_Moved":
+    def _move(self, psi: Any, phi: Any, move: _Move) -> _Moved:
         self._require_one(traced=True)
         dtype, inputs = self.slope.dtype, (psi, phi)
         if all(layout.shapes == ((),) and layout.keys is None for layout in self.layouts):
             pair = jnp.broadcast_arrays(as_float(psi, "psi", dtype), as_float(phi, "phi", dtype))
             flat = [x[..., None] for x in pair]
         else:
-            flat = list(map(partial(_like, dtype), inputs, self.layouts, ("psi", "phi")))
+            flat = [*map(partial(_like, dtype), inputs, self.layouts, ("psi", "phi"), strict=True)]
         moved = guarded(move, (self, *flat))
         if peek(moved.status) == Status.BAD_DENSITY:
             detail = "On the way from psi0, the parameters leave the model, or nodes= is too small."
@@ -250,8 +251,6 @@ class _Move:
 
 def _flow(field: Callable, state: Array, tolerance: float) -> tuple[Array, Array]:
     """The state at time one, and whether the solver got there."""
-    import diffrax
-
     accuracy = max(tolerance**2.4, 20 * float(jnp.finfo(state.dtype).eps))
     solution: Any = diffrax.diffeqsolve(
         diffrax.ODETerm(lambda t, state, _: field(jnp.asarray(t, state.dtype), state)),

@@ -35,7 +35,7 @@ class Strata(NamedTuple):
     codes: Array  # each row's stratum
     used: Array  # for each stratum
 
-    def padded(self) -> "Strata":
+    def padded(self) -> Strata:
         """With further strata that are set aside, the first of which holds all further rows."""
         rows, count = len(self.y), len(self.used)
         if is_remote(self) or self.law.sampler is not None:  # whose draws follow the shapes

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import equinox as eqx
 import numpy as np
 from jax import Array
+lazy from scipy.optimize import brentq
+lazy from scipy.sparse.csgraph import connected_components
 
 from sokolstat.core.options import count
 from sokolstat.core.report import Fit, Summary, Table, labels
@@ -39,8 +41,6 @@ class SparseCovariance(Fit):
 
         They are the connected components of `sparse`, and of the covariance and its inverse too.
         """
-        from scipy.sparse.csgraph import connected_components
-
         self._require_one()
         number, owners = connected_components(np.asarray(self.sparse) != 0, directed=False)
         return sorted(
@@ -89,8 +89,6 @@ def expected_rows(size: int, entries: int) -> Rows:
     >>> print("{:.1f} {:.1f}".format(*ss.nuisance.expected_rows(100, 50)))
     63.4 62.8
     """
-    from scipy.optimize import brentq
-
     p, s = count(size, "size", 2), count(entries, "entries", 0)
     if s > (places := p * (p + 1) // 2):
         raise ValueError(f"A symmetric matrix of size {p} has only {places} entries, not {s}.")

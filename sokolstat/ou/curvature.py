@@ -88,7 +88,7 @@ def _add_pairs(
             (_pick(x, i, i) * _pick(y, j, j) for x, y in zip(lefts, rights, strict=True)), half
         )
 
-    return tuple(map(add, halves, middles))
+    return tuple(map(add, halves, middles, strict=True))
 
 
 def _half_grams(rule: _Rule, middles: tuple, zz: Array, i: Array, j: Array) -> tuple:

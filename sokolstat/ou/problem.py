@@ -63,7 +63,7 @@ class Problem(NamedTuple):
     def nodes(self) -> Nodes:
         return self.loss.nodes
 
-    def with_nodes(self, nodes: Nodes) -> "Problem":
+    def with_nodes(self, nodes: Nodes) -> Problem:
         return self._replace(loss=self.loss._replace(nodes=nodes))
 
     def step_tolerance(self, reach: Array | float = 0.0) -> Array:

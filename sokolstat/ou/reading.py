@@ -12,7 +12,7 @@ from sokolstat.ou import reduction, series
 from sokolstat.ou.reduction import Reduced
 from sokolstat.ou.series import About, Rows
 
-Need = Literal["moments", "residuals", "rows"]
+type Need = Literal["moments", "residuals", "rows"]
 
 
 class Reading(NamedTuple):

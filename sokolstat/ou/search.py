@@ -91,7 +91,7 @@ class _Tableau(NamedTuple):
     vector: Array  # estimates of the entries in the fit; minus the gradient of the others
     fitted: Array
 
-    def sweep(self, k: Array) -> "_Tableau":
+    def sweep(self, k: Array) -> _Tableau:
         """Bring entry k into the fit, or take it out."""
         column, pivot = self.matrix[k], self.matrix[k, k]
         edge = (column / jnp.abs(pivot)).at[k].set(-1 / pivot)

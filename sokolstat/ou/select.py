@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,7 @@ from sokolstat.ou.search import search
 from sokolstat.ou.transitions import Transitions
 from sokolstat.solvers import l1
 
-Rule = Literal["network", "sure", "cv"]
-Result = TypeVar("Result")
+type Rule = Literal["network", "sure", "cv"]
 FOLDS = 5
 MOST_CAPACITY = 8192
 
@@ -43,7 +42,7 @@ class Choice(NamedTuple):
     status: Array
 
 
-def with_room(run: Callable[[int], Result], capacity: int, problem: Problem) -> Result:
+def with_room[Result](run: Callable[[int], Result], capacity: int, problem: Problem) -> Result:
     """`run(capacity)`, with more room for entries if a direct call needs it."""
     limit = min(problem.available.size, max(capacity, MOST_CAPACITY))
     return growing(run, capacity, limit, Status.TOO_MANY_EDGES)

@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     missing: Array | None  # the columns missing in each row, padded with p
     size: Array  # the rows before any padding
 
-    def padded(self) -> "Rows":
+    def padded(self) -> Rows:
         """With further rows that no step joins, at a length that many series share."""
         rows, p = self.values.shape
         size = None if is_remote(self) else padded_rows(self.values, rows, p)
@@ -110,7 +110,7 @@ def read(
     if cells is not None:
         spent = len(np.unique(cells[counted]))
         values = course.with_shared_gaps(values, cells, counted, notes)
-    require_steps(counted.sum() - spent, FEWEST_STEPS + 2 * len(input_names), source.rows)
+    require_steps(int(counted.sum() - spent), FEWEST_STEPS + 2 * len(input_names), source.rows)
 
     steps, short, distinct, progress = _steps(ticks, counted)
     missing = None

@@ -33,7 +33,7 @@ class Gaps(NamedTuple):
     across: Array  # of each row with the one before
 
     @classmethod
-    def unfilled(cls, columns: Array, dtype: jnp.dtype) -> "Gaps":
+    def unfilled(cls, columns: Array, dtype: jnp.dtype) -> Gaps:
         within = jnp.zeros((*columns.shape, columns.shape[1]), dtype)
         return cls(columns, within, within[1:])
 

@@ -23,7 +23,7 @@ class Spells(NamedTuple):
     leverage: Array
 
     @classmethod
-    def zero(cls, p: int, m: int, dtype: np.dtype) -> "Spells":
+    def zero(cls, p: int, m: int, dtype: np.dtype) -> Spells:
         return cls._make(np.zeros(shape, dtype) for shape in (p, m, (p, m), ()))
 
 

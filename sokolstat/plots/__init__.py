@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any
 
+lazy from matplotlib import pyplot
+
 from sokolstat import counting
 from sokolstat.core.replication import Replicates
 from sokolstat.estimation import CurveFit, Estimate, GroupedFit
@@ -12,6 +14,18 @@ from sokolstat.ou import Network, Path
 from sokolstat.risk import Posterior, Risk, RiskPath, Simulated, Tuned
 from sokolstat.sde import Effect, Forecast, Graph, Paths, TotalEffects
 from sokolstat.sparse import L1Fit, LinearFit, LinearPath
+lazy from sokolstat.plots import (
+    curves,
+    events,
+    fits,
+    networks,
+    nuisance,
+    risk,
+    runs,
+    sources,
+    style,
+)
+lazy from sokolstat.plots.picture import Picture
 
 __all__ = ["plot"]
 
@@ -29,8 +43,6 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
             or "rescaling". For a treatment, "effect" (the default) or "weights".
         figure: a matplotlib figure or subfigure to draw on, instead of a new one.
     """
-    from sokolstat.plots import curves, events, fits, networks, nuisance, risk, runs, sources, style
-
     estimate = {"estimates": fits.estimates, "profile": fits.profiles}
     process = {
         "intensity": events.intensity,
@@ -103,10 +115,6 @@ def plot(result: Any, kind: str | None = None, *, figure: Any = None) -> Any:
     def canvas(width: float, height: float) -> Any:
         if figure is not None:
             return figure
-        from matplotlib import pyplot
-
-        from sokolstat.plots.picture import Picture
-
         return pyplot.figure(figsize=(width, height), layout="constrained", FigureClass=Picture)
 
     with style.open_frames():

@@ -61,7 +61,7 @@ def _on_grid(fit: CurveFit, x: np.ndarray) -> tuple[np.ndarray, Any]:
             half = problem.take(order[: len(x) // 2]).x
             if np.allclose(fit.predict(half), np.asarray(fit.fitted)[order[: len(x) // 2]], atol=0):
                 return _along(problem, x)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             pass
     return x, None
 

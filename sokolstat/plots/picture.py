@@ -4,6 +4,7 @@ from typing import Any
 
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+lazy from IPython.display import display  # pyright: ignore[reportMissingImports]
 
 
 class Picture(Figure):
@@ -12,8 +13,6 @@ class Picture(Figure):
     def _repr_mimebundle_(self, **_: Any) -> None:
         if not pyplot.get_backend().endswith("inline"):
             return
-        from IPython.display import display  # pyright: ignore[reportMissingImports]
-
         figures = [pyplot.figure(number) for number in pyplot.get_fignums()]
         if self in figures:
             # Left to the end of the cell, earlier pictures would come after this one.

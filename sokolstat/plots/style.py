@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib import rcParams
 
 # Returns the figure to draw on, given the size in inches that would suit.
-Canvas = Callable[[float, float], Any]
+type Canvas = Callable[[float, float], Any]
 
 POSITIVE, NEGATIVE, INK = "#b2182b", "#2166ac", "#333333"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from sokolstat.core.loops import is_traced
 from sokolstat.core.precision import as_float, require
 from sokolstat.core.status import Status, guarded, peek, settle
 from sokolstat.risk.noise import Noise, read_noise
-
-Result = TypeVar("Result")
 
 
 def read_signal(y: Any, name: str, dtype: Any = None) -> Any:
@@ -52,7 +50,7 @@ def _compiled(plan: Callable, task: Any) -> Any:
     return plan(task)
 
 
-def run(plan: Callable[[Any], Result], task: Any, throw: bool, name: str = "y") -> Result:
+def run[Result](plan: Callable[[Any], Result], task: Any, throw: bool, name: str = "y") -> Result:
     """Run a hashable plan on a task that starts with an estimator, or None, and then the signal."""
     if getattr(task[0], "mode", None) == "host":
         require(task[1], name, np.isfinite, "finite")

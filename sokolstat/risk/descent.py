@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+lazy import optax
 
 from sokolstat.core.linalg import root_of
 from sokolstat.core.loops import choose
@@ -85,8 +86,6 @@ class Descent:
         self, family: Estimator, y: Array, noise: Noise, domain: tuple, key: Array
     ) -> tuple[Any, Array, Array]:
         """The parameters, the criterion at each step, and whether they affect the fit."""
-        import optax
-
         (start, lower, upper), total = domain, noise.total(y.size)
         pairs, own = int(np.clip(1024 // y.size, 1, 3)), self.optimizer is None
         key, comparing, scouting = jax.random.split(key, 3)

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from sokolstat.core.dependence import equations
 from sokolstat.core.devices import chunk, on_cpu
@@ -19,7 +19,8 @@ from sokolstat.core.staging import Program, Staged, stage
 
 ROOM = 2**19  # numbers in the largest array of a batch of evaluations
 
-Mode = Literal["forward", "reverse", "none", "host"]  # how it can be differentiated, if traceable
+# How an estimator can be differentiated, if it can be traced.
+type Mode = Literal["forward", "reverse", "none", "host"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Estimator(eqx.Module):
     def differentiable(self) -> bool:
         return self.mode in ("forward", "reverse")
 
-    def at(self, params: Any) -> "Estimator":
+    def at(self, params: Any) -> Estimator:
         return replace(self, params=params)
 
     def slopes(self, y: Array, lefts: Array, right: Array) -> tuple[Array, Array]:
@@ -72,7 +73,7 @@ class Estimator(eqx.Module):
             return jax.jvp(self, (y,), (direction,))[1]
         return jax.vjp(self, y)[1](direction)[0]
 
-    def each(self, work: Callable[["Estimator", Any], Any], items: Any, cost: int = 1) -> Any:
+    def each(self, work: Callable[[Estimator, Any], Any], items: Any, cost: int = 1) -> Any:
         """`work(self, item)` for every item, which holds `cost` evaluations, in bounded memory."""
         count = len(jax.tree.leaves(items)[0])
         if self.mode == "host":
@@ -119,13 +120,13 @@ def read_estimator(function: Any, y: Any, params: Any = None) -> Estimator:
 def _survey(program: Program) -> tuple[Mode, int]:
     steps, inputs = list(equations(program.jaxpr)), [x.aval for x in program.jaxpr.invars]
     names = {step.primitive.name for step in steps}
-    run = jaxpr_as_fun(ClosedJaxpr(program.jaxpr, []))
+    run = jaxpr_as_fun(program.jaxpr)
 
     def forward(*args: Any) -> Any:
         return jax.jvp(lambda y: run(*args[:-1], y), args[-1:], args[-1:])
 
     try:
-        derived = {e.primitive.name for e in equations(jax.make_jaxpr(forward)(*inputs).jaxpr)}
+        derived = {e.primitive.name for e in equations(jax.make_jaxpr(forward)(*inputs))}
     except Exception:  # a callback, or a primitive without a rule
         return "none", 1
     sizes = [getattr(x.aval, "size", 1) for step in steps for x in step.outvars]

@@ -70,7 +70,8 @@ def jumps(estimator: Estimator, y: Array, noise: Noise, white: Array, turn: Arra
     return _difference(fits) @ duals.T / step_for(y) - integral
 
 
-Along = Callable[[Estimator, Array, Array], Array]  # of the estimator, a direction and its turn
+# A function of the estimator, a direction and its turn.
+type Along = Callable[[Estimator, Array, Array], Array]
 
 
 def averaged(along: Along, estimator: Estimator, y: Array, key: Array, pairs: int) -> Sums:

@@ -35,7 +35,7 @@ class EulerDAG(eqx.Module):
     def __repr__(self) -> str:
         return f"EulerDAG({len(self.model.names)} variables, {len(self.times)} times)"
 
-    def do(self, levels: Levels) -> "EulerDAG":
+    def do(self, levels: Levels) -> EulerDAG:
         """Replace the equations of nodes `(name, k)`, or of all the nodes of a name, by levels."""
         clamped, values, names = self.clamped, self.levels, self.model.names
         for key, level in levels.items():

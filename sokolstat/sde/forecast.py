@@ -29,7 +29,7 @@ class Forecast(Report):
     @classmethod
     def gaussian(
         cls, t: Any, mean: Array, cov: Array, level: Any, names: tuple, errors: Array | None = None
-    ) -> "Forecast":
+    ) -> Forecast:
         bands = _bands(mean, cov, errors, probability(level, mean.dtype))
         return cls(jnp.asarray(t), *bands, names=names, fitted=errors is not None)
 

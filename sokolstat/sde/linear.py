@@ -17,13 +17,13 @@ class Linear(NamedTuple):
     intercept: Array
     noise_cov: Array
 
-    def balanced(self) -> tuple["Linear", Array]:
+    def balanced(self) -> tuple[Linear, Array]:
         """The process of `X / scale`, and that scale."""
         d = balance(self.drift)
         drift = self.drift * d / d[:, None]
         return Linear(drift, self.intercept / d, self.noise_cov / jnp.outer(d, d)), d
 
-    def holding(self, held: Array) -> "Linear":
+    def holding(self, held: Array) -> Linear:
         """The process in which these variables do not move."""
         return Linear(
             jnp.where(held[:, None], 0, self.drift),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+lazy import diffrax
 
 from sokolstat.core.dependence import dependence
 from sokolstat.core.graphs import Graph, distinct_names, picked
@@ -82,7 +83,7 @@ class SDE(Variables):
     def _dynamics(self) -> Dynamics:
         return stage_dynamics(self.drift, self.diffusion, self.jumps, self.names, self.levels.dtype)
 
-    def do(self, levels: Levels) -> "SDE":
+    def do(self, levels: Levels) -> SDE:
         """The SDE with some variables held at fixed levels. They lose their drift and noise."""
         return eqx.tree_at(lambda model: (model.held, model.levels), self, self._holding(levels))
 
@@ -248,8 +249,6 @@ def _steps(spans: Any, step: Any) -> tuple[Any, int]:
 def _require_stochastic(solver: Any, dynamics: Dynamics) -> None:
     if solver is None:
         return
-    import diffrax
-
     stochastic = diffrax.AbstractItoSolver, diffrax.AbstractStratonovichSolver
     if not isinstance(solver, diffrax.AbstractSolver if dynamics.diffusion is None else stochastic):
         raise ValueError(

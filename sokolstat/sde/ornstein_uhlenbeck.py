@@ -71,7 +71,7 @@ class OrnsteinUhlenbeck(Variables):
     @classmethod
     def unchecked(
         cls, drift: Array, intercept: Array, noise_cov: Array, names: tuple
-    ) -> "OrnsteinUhlenbeck":
+    ) -> OrnsteinUhlenbeck:
         """The process with the drift `drift X + intercept`, from arrays known to be valid."""
         if drift.ndim != 2:
             raise ValueError("A batch of fits has no single model: use jax.vmap over the batch.")
@@ -99,7 +99,7 @@ class OrnsteinUhlenbeck(Variables):
         """Whether the variables that are left free settle into a long-run law."""
         return ~jnp.isnan(self.mean).any()
 
-    def do(self, levels: Levels) -> "OrnsteinUhlenbeck":
+    def do(self, levels: Levels) -> OrnsteinUhlenbeck:
         """The process with some variables, by name or position, held at fixed levels."""
         held, values = self._holding(levels)
         changed = *self._process.holding(held), held, values
@@ -148,7 +148,7 @@ class OrnsteinUhlenbeck(Variables):
 
     def _settled(self) -> tuple[Array, Array]:
         mean, covariance = self.stationary()
-        if not is_traced(mean) and np.isnan(mean).any():
+        if not is_traced(mean) and np.isnan(np.asarray(mean)).any():
             raise ValueError("The process is unstable, so it has no long-run law. Give x0.")
         return mean, covariance
 

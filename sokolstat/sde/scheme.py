@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+lazy import diffrax
 
 from sokolstat.core.draws import normal
 from sokolstat.core.linalg import root_of
@@ -102,8 +103,6 @@ class Scheme:
 
     def _solve(self, model: Dynamics, held: Array, key: Array, dt: Array, x: Array) -> Array:
         """One step of the drift and the diffusion, by diffrax."""
-        import diffrax
-
         solver, diffusion = self.solver, model.diffusion
 
         def spread(x: Array) -> Array:

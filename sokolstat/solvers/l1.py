@@ -58,7 +58,7 @@ class _Corrections(NamedTuple):
     pairs: Array
 
     @classmethod
-    def empty(cls, x: Array) -> "_Corrections":
+    def empty(cls, x: Array) -> _Corrections:
         chunks = min(max(200_000 // (CHUNK * x.size), 3), 40)
         return cls(jnp.zeros((chunks, 2 * CHUNK, x.size), x.dtype), jnp.array(0))
 
@@ -72,7 +72,7 @@ class _Corrections(NamedTuple):
         chunks = (self.pairs + CHUNK - 1) // CHUNK
         return lax.fori_loop(0, chunks, correct, metric(direction).ravel()).reshape(direction.shape)
 
-    def add(self, metric: Metric, secant: _Secant) -> "_Corrections":
+    def add(self, metric: Metric, secant: _Secant) -> _Corrections:
         image = self.apply(metric, secant.move)
         modelled, seen = jnp.vdot(secant.move, image), jnp.vdot(secant.move, secant.change)
         # Powell's damping keeps the model convex where the loss is not.

@@ -65,4 +65,4 @@ class Moments(NamedTuple):
         return jnp.maximum(self.magnitude - explained, 0)
 
 
-Linear = Rows | Moments
+type Linear = Rows | Moments

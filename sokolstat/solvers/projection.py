@@ -11,7 +11,7 @@ from sokolstat.core.linalg import gram, inverse_root, jacobian
 from sokolstat.solvers.damped import QUICK_STEPS, Box, Limits, clip, minimise
 from sokolstat.solvers.objectives import Squares
 
-Linear = tuple[int, ...]
+type Linear = tuple[int, ...]
 
 
 def _columns(function: Callable, x: Array, linear: Linear, box: Box | None) -> tuple[Array, ...]:

@@ -28,12 +28,12 @@ class Penalty(NamedTuple):
         """The entries that are neither free nor forbidden."""
         return (self.weights > 0) & (self.weights < jnp.inf)
 
-    def times(self, level: Array) -> "Penalty":
+    def times(self, level: Array) -> Penalty:
         """Free and forbidden entries stay so at every level."""
         weights = level * jnp.where(self.penalised, self.weights, 0)
         return self._replace(weights=jnp.where(jnp.isinf(self.weights), jnp.inf, weights))
 
-    def restricted(self, support: Array | bool) -> "Penalty":
+    def restricted(self, support: Array | bool) -> Penalty:
         """No penalty on `support`; the other penalised entries are forbidden."""
         allowed = (self.weights == 0) | (self.penalised & support)
         return self._replace(weights=jnp.where(allowed, jnp.zeros_like(self.weights), jnp.inf))

@@ -58,6 +58,13 @@ def test_a_changed_global_is_seen(function, monkeypatch):
         before.restaged(X[:2])
 
 
+def test_a_model_can_use_a_lazy_import():
+    scope = {}
+    exec("lazy from jax import numpy\ndef model(x): return numpy.sin(x)", scope)
+    for _ in range(2):  # before the import has happened, and after
+        assert_allclose(run(staged(scope["model"]), X), np.sin(X))
+
+
 def test_compiled_code_restages_each_function_with_its_own_numbers():
     shorter = jax.jit(lambda function: function.restaged(X[1:])(X[1:]))
     for gain in (2.0, 5.0):

@@ -275,5 +275,5 @@ def test_weights_do_not_cost_a_matrix_for_each_row():
         return ss.mle(lambda b, x: -jnp.cosh(x @ b - 1), x, np.zeros(30), weights=weights).params
 
     x = np.ones((500, 30))
-    steps = equations(jax.make_jaxpr(estimate)(x, np.ones(500)).jaxpr)
+    steps = equations(jax.make_jaxpr(estimate)(x, np.ones(500)))
     assert max(out.aval.size for step in steps for out in step.outvars) <= 2 * x.size

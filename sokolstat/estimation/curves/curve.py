@@ -52,7 +52,7 @@ class Extent:
     gap: Array  # from the lowest to the next
 
     @classmethod
-    def of(cls, x: Array, weights: Array) -> "Extent":
+    def of(cls, x: Array, weights: Array) -> Extent:
         x = jnp.where((weights > 0) & jnp.isfinite(x), x, jnp.nan)
         low = jnp.nanmin(x)
         return cls(low, jnp.nanmax(x), jnp.nanmin(jnp.where(x > low, x - low, jnp.nan)))
