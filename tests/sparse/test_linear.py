@@ -177,7 +177,10 @@ def test_least_squares_matches_statsmodels_on_longley():
     fit = ss.ols(table.exog, table.endog, weights=weights)
     peer = sm.WLS(table.endog, sm.add_constant(table.exog), weights).fit(method="qr")
     assert_allclose([fit.intercept, *fit.coef], peer.params, rtol=1e-8)
-    assert_allclose([*fit.se, fit.sigma**2, fit.df], [*peer.bse[1:], peer.scale, 7], rtol=1e-8)
+    # On these columns statsmodels' errors keep only eight digits, unless they are centred first.
+    centred = sm.WLS(table.endog, sm.add_constant(table.exog - table.exog.mean()), weights).fit()
+    expected = *centred.bse[1:], centred.scale, 7
+    assert_allclose([*fit.se, fit.sigma**2, fit.df], expected, rtol=1e-10)
     shuffled = table.exog.iloc[:, ::-1].assign(note="unused")
     assert_allclose(fit.predict(shuffled), peer.fittedvalues, rtol=1e-9)
     with pytest.raises(ValueError, match="lacks"):
