@@ -200,25 +200,34 @@ def _guarded_jvp(compute: Callable, primals: tuple, tangents: tuple) -> tuple:
         open_ = {i: gate(ok, x) for i, x in values.items()}
         result = compute(rebuild(open_))
         # Zero in value, with every derivative non-zero, so that all orders get poisoned.
-        probe = jnp.expm1(sum(map(_probe, values.values())))
+        probe = jnp.expm1(_motion(sum(map(_projection, values.values()))))
         return _map_floats(lambda leaf: leaf + _poison(ok, probe, leaf), blank(result))
 
     with full_precision():
         return jax.jvp(gated, (at,), (moving,))
 
 
-def _probe(x: Array) -> Array:
-    """Zero, moving with `x`. Unequal weights keep a direction's entries from cancelling."""
+def _projection(x: Array) -> Array:
+    """Unequal weights keep a direction's entries from cancelling."""
     weights = jnp.sqrt(jnp.arange(2, x.size + 2, dtype=x.dtype)).reshape(x.shape)
-    return jnp.vdot(weights, _motion(x))
+    return jnp.vdot(weights, x)
 
 
 @jax.custom_jvp
 def _motion(x: Array) -> Array:
+    """Zero, moving with `x`."""
     return jnp.where(x == x, jnp.zeros_like(x), 0)  # which `vmap` batches, as it does the tangent
 
 
-_motion.defjvp(lambda primals, tangents: (_motion(*primals), tangents[0]))
+@_motion.defjvp
+def _motion_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    # An earlier failure's NaN tangent must become finite, or a mask's zero could not cancel it at
+    # second order. Cotangents keep their NaN.
+    def finite(_: Callable, x: Array) -> Array:
+        return jnp.where(jnp.isnan(x), 1, x)
+
+    tangent = lax.custom_linear_solve(lambda x: x, tangents[0], finite, lambda _, x: x)
+    return _motion(*primals), tangent
 
 
 def _poison(ok: Array, probe: Array, like: Array) -> Array:
