@@ -48,13 +48,11 @@ def falling_root(
         usable = found | valid & (x + move > low) & (x + move < high)
         last, place = choose(valid, (new, x), (last, place))
         following = jnp.where(usable, x + move, (jnp.where(valid, low + high, x + place)) / 2)
-        return (
-            Root(following, last, found, high - low <= last.tolerance),
-            place,
-            low,
-            high,
-            turn + 1,
-        )
+        # If even `inside` is outside the domain, as in a failed replicate, retreat is futile.
+        futile = ~valid & (jnp.abs(x - place) <= jnp.finfo(x.dtype).eps * jnp.abs(start - inside))
+        following = jnp.where(futile, jnp.nan, following)
+        root = Root(following, last, found, high - low <= last.tolerance)
+        return root, place, low, high, turn + 1
 
     def going(state: tuple) -> Array:
         root = state[0]
