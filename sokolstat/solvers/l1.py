@@ -93,7 +93,8 @@ def _minimise(
 
     def unfinished(state: tuple) -> Array:
         best, _, damping = state[:3]
-        return ~best.converged & (best.steps < MOST_STEPS) & (damping < 1e12)
+        hopeful = jnp.isfinite(best.value) & (best.steps < MOST_STEPS) & (damping < 1e12)
+        return hopeful & ~best.converged
 
     def cycle(state: tuple) -> tuple:
         metric = loss.metric(state[0].x)

@@ -54,3 +54,10 @@ def test_a_loss_that_is_not_finite_does_not_converge():
     design, y = regression(0)
     penalty = Penalty(np.ones(P), UNBOUNDED)
     assert not l1.solve(Squares(design, y * np.nan), penalty, np.zeros(P), 1e-11).converged
+
+
+def test_an_infinite_loss_fails_without_a_step():
+    design, y = regression(0)
+    y[3] = np.inf
+    solution = l1.solve(Squares(design, y), Penalty(np.ones(P), UNBOUNDED), np.zeros(P), 1e-11)
+    assert not solution.converged and solution.steps == 0
