@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-import tqdm.auto
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 
 import sokolstat as ss
+from sokolstat.core import loops
 from tests.compiling import compilations
 
 KEY, X = jax.random.key(0), np.linspace(0, 1, 30)
@@ -103,8 +103,8 @@ def test_a_terminal_sees_progress(monkeypatch):
         def isatty(self):
             return True
 
-    bar = tqdm.auto.tqdm
-    monkeypatch.setattr(tqdm.auto, "tqdm", lambda items, **kw: bar(items, **kw | {"delay": 0}))
+    bar = loops.tqdm
+    monkeypatch.setattr(loops, "tqdm", lambda items, **kw: bar(items, **kw | {"delay": 0}))
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     ss.replicate(noisy, 12, key=KEY, chunk=4)
     assert "runs" in terminal.getvalue()
