@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The workers, and later runs, share compiled code.
+PYTEST := JAX_COMPILATION_CACHE_DIR="$(abspath $(VENV))/compiled" \
+	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 $(BIN)/pytest -n 2 --dist loadgroup
 
 .PHONY: demo test test-slow test-compiling test-simulations
 .PHONY: lint docs check-package benchmark accuracy gpu
@@ -9,15 +12,15 @@ demo: $(VENV)/.plot
 	$(BIN)/python -m sokolstat
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: test-compiling test-simulations
 
 test-compiling: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not heavy"
+	$(PYTEST) -m "slow and not heavy"
 
 test-simulations: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist loadgroup -m heavy --optimise
+	XLA_FLAGS=--xla_backend_optimization_level=1 $(PYTEST) -m heavy
 
 lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/ruff check .

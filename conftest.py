@@ -1,4 +1,5 @@
 import gc
+import os
 from pathlib import Path
 
 import jax
@@ -6,23 +7,15 @@ import matplotlib
 import pytest
 
 import sokolstat as ss
-from sokolstat.__main__ import compile_quickly
 
+# Most tests do little but compile. XLA reads this when the first array is made.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 50, 1000)  # tracing makes objects by the million
 ss.enable_x64()
 matplotlib.use("agg")
 
 MAPS = Path("/proc/self/maps")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--optimise", action="store_true", help="for tests that simulate at length")
-
-
-def pytest_configure(config):
-    # Most tests do little but compile.
-    compile_quickly(int(config.option.optimise))
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    gc.set_threshold(100_000, 50, 1000)  # tracing makes objects by the million
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -12,19 +12,13 @@ import sokolstat as ss
 HELD, LEVEL, YEARS = "tbill_rate", 8.0, 2.0
 
 
-def compile_quickly(level: int = 0) -> None:
-    """Have XLA spend less on the machine code, unless the user has set its flags."""
-    flags = f"--xla_backend_optimization_level={level}"
-    flags += " --xla_cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault("XLA_FLAGS", flags)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m sokolstat", description=__doc__)
     parser.add_argument("--picture", default="sokolstat-demo.png", help="where to save the picture")
     picture = parser.parse_args().picture
 
-    compile_quickly()  # on four short series, optimising takes far longer than it saves
+    # On four short series, optimising the machine code takes longer than it saves.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     ss.enable_x64()
     print("US quarterly data, 1959 to 2009, in percent. Public domain: FRED and the Bureau of")
     print("Labor Statistics, from statsmodels' macrodata.\n", flush=True)

@@ -179,7 +179,8 @@ def test_narrow_types_are_promoted(promoting, dtype):
     assert_allclose(estimate, promoting.estimate(promoting(data)), rtol=1e-9)
 
 
-@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [False, True])
 def test_float32_on_request(promoting, x64):
     data = promoting.data(0)
     expected = np.asarray(promoting.estimate(promoting(data)))

@@ -178,6 +178,7 @@ def test_a_curve_is_padded_only_if_its_rows_are_apart(name):
         assert_allclose(jax.jit(padded.mean)(START)[:111], jax.jit(model)(START, X[:111]))
 
 
+@pytest.mark.slow
 def test_groups_are_not_padded_for_a_model_of_their_length():
     groups, ramps = np.repeat([0, 1], [8, 15]), np.r_[np.linspace(0, 1, 8), np.linspace(0, 1, 15)]
 

@@ -53,6 +53,7 @@ def test_simulated_rates_are_the_stationary_ones():
     )
 
 
+@pytest.mark.slow
 def test_inversion_and_thinning_draw_from_one_law():
     by_hand = written({"baseline": MU, "branching": K, "decay": DECAY})
     ours, theirs = (x.simulate(13.0, start=10.0, paths=4000, key=KEY) for x in (HAWKES, by_hand))
@@ -65,6 +66,7 @@ def test_inversion_and_thinning_draw_from_one_law():
     assert not jax.jit(lambda b: Hawkes(1.0, b, 1.0).simulate(9.0, key=KEY).ok)(-0.5)
 
 
+@pytest.mark.slow
 def test_likelihoods_equal_the_double_sum_with_ties_in_any_order():
     simulated = HAWKES.simulate(200.0, key=KEY)
     times, marks = simulated.times.round(1)[::-1], simulated.marks[::-1]
@@ -88,6 +90,7 @@ def test_likelihoods_equal_the_double_sum_with_ties_in_any_order():
     ],
     ids=["singular", "step", "fast", "surge", "bump"],
 )
+@pytest.mark.slow
 def test_the_compensator_controls_its_error(intensity, integral):
     times = np.array([0, 0.3, 1.0, 2.5, 3])
     found = CountingProcess(intensity).compensator(Events([1.0, 2.0], end=3), times)
@@ -122,6 +125,7 @@ def test_an_intensity_sees_only_earlier_events():
     assert_allclose(births.loglik(events), np.log(3) - 8)
 
 
+@pytest.mark.slow
 def test_a_bound_with_a_horizon_gives_the_exact_law():
     rising = CountingProcess(lambda t, n: t, bound=lambda t, n: (t + 0.5, 0.5))
     events = rising.simulate(3.0, paths=3000, key=KEY)
@@ -172,6 +176,7 @@ def test_slow_and_fast_decays_are_found(decay, end):
     assert abs(fit.params["decay"] - decay) < 3 * fit.se["decay"] < decay
 
 
+@pytest.mark.slow
 def test_rescaling_rejects_a_poisson_model_and_its_bootstrap_keeps_the_true_one():
     events = HAWKES.simulate(300.0, paths=3, key=KEY)
 
@@ -282,6 +287,7 @@ def test_bad_input_is_named(call, message):
 
 
 @pytest.mark.parametrize(("period", "width"), [(1.0, 0.01), (365.0, 0.02)])
+@pytest.mark.slow
 def test_narrow_pulses_are_integrated(period, width):
     def pulsing(height):
         def intensity(t, n):

@@ -132,6 +132,7 @@ def test_late_entry_invents_no_effect():
     assert abs(estimate) < 2.5 * se < 0.05
 
 
+@pytest.mark.slow
 def test_extreme_weights_and_weak_positivity_are_reported():
     frame = _cohort(treatment=(0.02, 2.5), illness=(1.0, 0.0))
     found = treatment_effect(frame, covariates="ill")
@@ -192,6 +193,7 @@ def test_bad_rows_are_named(change, message):
         treatment_effect(rows | change, covariates="ill")
 
 
+@pytest.mark.slow
 def test_pictures():
     found, events = treatment_effect(_cohort(), covariates="ill"), HAWKES.simulate(200.0, key=KEY)
     fit, paths = ss.counting.hawkes(events), POISSON.simulate(1.0, paths=50, key=KEY)

@@ -94,6 +94,7 @@ def test_each_theophylline_subject_absorbs_faster_than_it_eliminates():
 @pytest.mark.parametrize(
     "model", [decay, lambda b, x: decay(b, x - x.mean())], ids=["rowwise", "centred"]
 )
+@pytest.mark.slow
 def test_groups_of_unequal_size_equal_their_own_fits(model):
     x, y = np.r_[X, X[:25]], np.r_[Y, noisy(1)[:25]]
     subject, order = np.repeat(["b", "a"], [40, 25]), np.random.default_rng(0).permutation(65)

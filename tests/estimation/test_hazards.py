@@ -126,6 +126,7 @@ def test_a_power_of_x_at_zero():
     agree(fit, near)
 
 
+@pytest.mark.slow
 def test_calendar_years_in_a_cubic_keep_their_digits():
     years = 2000 + 5 * X
     fit = ss.nls(lambda b, t: jnp.polyval(b, t), years, Y, np.zeros(4))

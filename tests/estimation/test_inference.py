@@ -71,6 +71,7 @@ def test_sandwiches_and_their_intervals_agree_with_statsmodels(ours, theirs):
     assert_allclose(fit.test([1, 2]).p_value, expected.f_test(np.eye(3)[1:]).pvalue, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_loss_and_its_equations_give_the_curves_sandwich():
     rows = DESIGN, RESPONSE
     by_loss = ss.m_estimate(lambda b, row: (row[1] - row[0] @ b) ** 2, rows, np.zeros(3))
@@ -82,6 +83,7 @@ def test_a_loss_and_its_equations_give_the_curves_sandwich():
     assert_allclose(*(fit.test([2], "score").statistic for fit in (by_loss, by_equations)))
 
 
+@pytest.mark.slow
 def test_stacked_equations_carry_the_first_stages_error():
     def ratio(p, row):
         return [row[0] - p["bottom"], row[1] - p["ratio"] * p["bottom"]]
@@ -95,6 +97,7 @@ def test_stacked_equations_carry_the_first_stages_error():
         ss.z_estimate(lambda b, y: b**2 + y**2, top, 1.0)
 
 
+@pytest.mark.slow
 def test_influence_and_nested_tests_agree_with_statsmodels():
     expected, fit = OLS.fit(), ols()
     ours, theirs = fit.influence(), expected.get_influence()
@@ -114,6 +117,7 @@ def test_takeuchis_criterion_of_a_curve_is_that_of_its_likelihood():
     assert_allclose(ss.nls(decay, X, Y, START).tic, ss.mle(row, (X, Y), [3, 1, 1, -2]).tic)
 
 
+@pytest.mark.slow
 def test_the_robust_ratio_of_one_constraint_is_a_scaled_chi_square():
     fit = counts()
     robust, plain = fit.robust().test({2: 0.05}, "lr"), fit.test({2: 0.05}, "lr")
@@ -134,6 +138,7 @@ def test_weights_count_as_repeated_rows():
 
 
 @pytest.mark.parametrize("size", [None, 32])
+@pytest.mark.slow
 def test_an_optax_optimiser_gets_the_same_inference(size):
     optimizer = optax.lbfgs() if size is None else optax.adam(0.02)
     fit, newton = (
@@ -144,6 +149,7 @@ def test_an_optax_optimiser_gets_the_same_inference(size):
     assert fit.history["loss"][0] < newton.loss + 3
 
 
+@pytest.mark.slow
 def test_profile_ends_meet_their_cutoff_and_have_derivatives():
     def upper(move):
         return ss.nls(decay, X, Y + move * np.cos(3 * X), START).confint(method="profile")[1][1]
@@ -154,6 +160,7 @@ def test_profile_ends_meet_their_cutoff_and_have_derivatives():
     assert_allclose(jax.grad(upper)(0.0), (upper(1e-4) - upper(-1e-4)) / 2e-4, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_profile_stops_at_a_bound_or_stays_open():
     x = np.linspace(1, 10, 8)
     y = 10 * x / (25 + x) + 0.25 * np.cos(2.5 * x)
@@ -176,6 +183,7 @@ def test_a_simultaneous_band_is_scheffes():
 @pytest.mark.parametrize(
     "options", [{}, {"cluster": CLUSTERS}, {"lag": 3}], ids=["rows", "clusters", "blocks"]
 )
+@pytest.mark.slow
 def test_the_bootstrap_resamples_what_the_sandwich_assumes(options):
     shared = np.cos(7.0 * CLUSTERS) * ("cluster" in options) + np.sin(np.arange(200) / 9) * (
         "lag" in options
@@ -207,6 +215,7 @@ def test_divergences_on_other_supports():
         ss.kl_divergence(norm.logpdf, expon.logpdf, support="positive")
 
 
+@pytest.mark.slow
 def test_the_nearest_normal_matches_moments_and_moves_with_the_truth():
     def nearest(shape):
         model, truth = lambda p, y: norm.logpdf(y, *p), lambda y: gamma.logpdf(y, shape)
@@ -244,6 +253,7 @@ def test_a_robust_prediction_band_has_the_width_of_normal_noise():
     assert_allclose(band.upper, 1.96, rtol=0.04)
 
 
+@pytest.mark.slow
 def test_the_ratio_test_under_a_ridge_agrees_with_the_profile():
     fit = ss.nls(lambda b, x: x @ b, DESIGN, RESPONSE, np.zeros(3), ridge=100.0)
     end = fit.confint(method="profile")[0][1]
@@ -259,6 +269,7 @@ def test_a_profile_from_a_bound_ignores_the_units_of_the_loss():
     assert_allclose(upper(100.0), upper(1.0), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_row_without_weight_may_be_impossible():
     y = np.array([0.0, 1, 2, 4])
     fit = ss.mle(lambda m, y: norm.logpdf(jnp.log(y), m), y, 0.0, weights=y > 0)

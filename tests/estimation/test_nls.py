@@ -83,6 +83,7 @@ def test_the_fit_keeps_its_data_when_the_caller_changes_them():
     assert_allclose(fit.fitted + fit.residuals, Y)
 
 
+@pytest.mark.slow
 def test_an_active_bound_is_flagged_and_moves_the_estimate():
     def rate(bound):
         return ss.nls(decay, X, Y, START, bounds=(None, [np.inf, bound, np.inf]))
@@ -113,6 +114,7 @@ def test_a_fixed_parameter_is_a_constant():
 
 
 @pytest.mark.parametrize("loss, width", [("huber", 1.345), ("soft_l1", 1.287), ("cauchy", 2.385)])
+@pytest.mark.slow
 def test_robust_losses_agree_with_scipy(loss, width):
     y = Y + 3 * (np.arange(40) % 9 == 4)
     fit = ss.nls(decay, X, y, START, loss=loss, scale=0.1)
@@ -122,6 +124,7 @@ def test_robust_losses_agree_with_scipy(loss, width):
     )
 
 
+@pytest.mark.slow
 def test_the_bisquare_ignores_gross_errors_and_has_derivatives_through_its_scale():
     wild, direction = np.arange(40) % 9 == 4, np.cos(np.arange(40.0))
 
@@ -141,6 +144,7 @@ def test_a_ridge_has_its_closed_form():
     assert_allclose([fit.params, fit.se], [solver @ Y, errors(variance * solver @ solver.T)])
 
 
+@pytest.mark.slow
 def test_random_starts_find_a_frequency_that_one_start_misses():
     def wave(b, x):
         return b[0] * jnp.sin(b[1] * x)
@@ -164,6 +168,7 @@ def star(p, day):
     return p["mean"] + jnp.cos(phases) @ p["cosine"] + jnp.sin(phases) @ p["sine"]
 
 
+@pytest.mark.slow
 def test_the_variable_star_by_projection_and_with_no_start():
     day, magnitude = ss.datasets.star().values()
     start = {"period": np.array([24, 29]), "cosine": np.zeros(2), "sine": np.zeros(2)}
@@ -176,6 +181,7 @@ def test_the_variable_star_by_projection_and_with_no_start():
 
 
 @pytest.mark.parametrize("linear", [[1], [0, 1], [0, 1, 2]])
+@pytest.mark.slow
 def test_a_false_claim_of_linearity_is_caught(linear):
     with pytest.raises(ValueError, match="not linear"):
         ss.nls(decay, X, Y, START, linear=linear)
@@ -208,6 +214,7 @@ def _two_decays(b, x):
 
 
 @pytest.mark.parametrize("loss", ["squares", "huber"])
+@pytest.mark.slow
 def test_a_response_s_errors_do_not_depend_on_another_s_units(loss):
     start, noise = np.array([1, 1, 100, 0.5]), np.random.default_rng(0).normal(0, 0.02, (40, 2))
     y = np.column_stack(_two_decays(start, X)) + noise * [1, 100]
@@ -239,6 +246,7 @@ def test_weighted_responses_are_differentiable_and_a_masked_failure_adds_zero():
     assert_allclose(total(0.0), (rate(1e-5, y) - rate(-1e-5, y)) / 2e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_weight_of_zero_has_its_one_sided_derivative():
     y = np.array([0.0, 1, 10, -1])
 

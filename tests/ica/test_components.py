@@ -23,6 +23,7 @@ def _identified(laws, count, n=2000):
 @pytest.mark.parametrize(
     "laws", [["laplace", "uniform"], ["laplace", "uniform", "t5", "binary"] * 5]
 )
+@pytest.mark.slow
 def test_it_is_as_accurate_as_picard(laws):
     for seed in range(3):
         x, mixing = mixture(seed, laws, 2000)
@@ -97,6 +98,7 @@ def _average_referenced():
     return pd.DataFrame(np.c_[x, -x.sum(axis=1), x[:, 0]], columns=list("abcd"))
 
 
+@pytest.mark.slow
 def test_deficient_rank_is_named_and_can_be_reduced():
     frame = _average_referenced()
     with pytest.raises(ValueError, match=r"rank 2.*'a', 'b', 'c', 'd'.*components=2"):

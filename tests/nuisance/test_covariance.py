@@ -45,6 +45,7 @@ def test_matrix_functions_name_bad_input():
 
 
 @pytest.mark.parametrize(("rows", "share"), [(300, 0.2), (40, 0.8)])
+@pytest.mark.slow
 def test_the_loss_is_a_share_of_ledoit_and_wolf_s(rows, share):
     losses = []
     for seed in range(5):
@@ -71,6 +72,7 @@ def test_ill_conditioned_data_give_a_positive_definite_estimate(rows):
         sparse_covariance(X * (np.arange(60) != 3), key=KEY)
 
 
+@pytest.mark.slow
 def test_the_scale_of_sparsity_is_recovered():
     band = np.eye(20, k=1) + np.eye(20, k=-1)
     truths = {

@@ -48,6 +48,7 @@ def test_the_gamma_s_information_at_any_scale(params):
     assert_allclose([found.expected, found.observed], [3 * np.array(one)] * 2, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_interval_listed_and_sampled_supports_with_covariates():
     found = information(
         lambda a, y: stats.beta.logpdf((y - 2) / 3, a, 2.0) - jnp.log(3), 1.5, support=(2, 5)
@@ -98,6 +99,7 @@ def test_a_density_that_is_not_one_is_refused():
     ],
     ids=["gamma", "weibull", "negative binomial", "two means"],
 )
+@pytest.mark.slow
 def test_closed_form_orthogonal_parameters(logpdf, options, constant):
     o, psi = orthogonalize(logpdf, 1.0, 0.4, **options), np.array([0.5, 1, 4])
     lam = np.asarray(o.to_orthogonal(psi, 0.6))
@@ -118,6 +120,7 @@ def test_the_way_back_its_jacobian_and_its_derivatives():
     )
 
 
+@pytest.mark.slow
 def test_several_parameters_of_interest_are_tested_for_path_independence():
     def generalised(shapes, log_scale, y):
         z = shapes[1] * (jnp.log(y) - log_scale)
@@ -138,6 +141,7 @@ def test_several_parameters_of_interest_are_tested_for_path_independence():
     assert "slope" in o.summary()
 
 
+@pytest.mark.slow
 def test_neyman_scott_with_strata_of_unequal_size():
     rng = np.random.default_rng(0)
     codes = rng.permutation(np.arange(1000).repeat(rng.integers(1, 5, 1000)))

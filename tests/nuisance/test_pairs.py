@@ -28,6 +28,7 @@ def test_intervals_cover(model, psi):
     assert abs(np.mean((lower < psi) & (psi < upper)) - 0.95) < 0.012
 
 
+@pytest.mark.slow
 def test_censored_pairs_are_used_validly_or_refused():
     times = simulate("ratio", 1.5, (4000, 100))
     ends = np.random.default_rng(1).exponential(1, times.shape)

@@ -39,6 +39,7 @@ def both_ways(loss, theta, noise):
 
 
 @pytest.mark.parametrize("norm", [0.01, 1, 4, 15])
+@pytest.mark.slow
 def test_quadrature_matches_autodiff(norm):
     for ours, expected in zip(*both_ways(*random_problem(norm)), strict=True):
         assert_allclose(ours, expected, atol=1e-6 * np.abs(expected).max())

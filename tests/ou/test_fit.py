@@ -74,6 +74,7 @@ def test_predictive_rules_return_a_point_on_the_path(rule):
     assert {"sure": "least SURE", "cv": "blocks of time"}[rule] in net.summary()
 
 
+@pytest.mark.slow
 def test_cross_validation_holds_out_blocks_of_time():
     series, raw = regular(4, 3, 300, 0.5)[1], {"standardize": False, "fit_mean": False}
     net = ss.ou.fit(series, 0.5, select="cv", **raw)
@@ -113,6 +114,7 @@ def test_bootstrap_frequencies_separate_edges_from_the_rest():
     assert "frequency" in first.to_frame() and first.replicates == 50
 
 
+@pytest.mark.slow
 def test_a_direct_call_outgrows_its_capacity():
     series = regular(0, 10, 530, 0.5)[1]
     assert_allclose(ss.ou.fit(series, 0.5, capacity=25).drift, ss.ou.fit(series, 0.5).drift)
@@ -133,6 +135,7 @@ def test_the_order_of_columns_and_the_unit_of_time_do_not_matter(seed):
         assert_allclose(1e-6 * getattr(moved, field), expected, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_irregular_steps_give_the_network_and_the_noise():
     rng = np.random.default_rng(5)
     steps = rng.exponential(0.5, 3000)
@@ -151,6 +154,7 @@ def test_more_variables_than_rows():
     assert np.linalg.eigvalsh(net.noise_cov).min() > -1e-9
 
 
+@pytest.mark.slow
 def test_one_variable():
     series = simulate(np.random.default_rng(7), -np.eye(1), np.full(300, 0.5))[:, 0]
     net = ss.ou.fit(series, 0.5)
@@ -217,6 +221,7 @@ def driven(rng, drift, effects, dose, dt=0.5):
     return simulate(rng, drift, np.full(len(dose) - 1, dt)) + mean
 
 
+@pytest.mark.slow
 def test_an_input_keeps_a_common_driver_from_becoming_edges():
     rng, effects = np.random.default_rng(11), np.array([3.0, -2, 2])
     dose = 10 + (np.arange(2000) // 25 % 2)
@@ -231,6 +236,7 @@ def test_an_input_keeps_a_common_driver_from_becoming_edges():
         net.forecast(1.0)
 
 
+@pytest.mark.slow
 def test_a_trend_and_a_season_as_inputs_leave_the_drift_unchanged():
     series, t = regular(0, 3, 300, 0.5)[1], np.arange(301) / 2
     inputs = np.c_[t, np.sin(t / 2), np.cos(t / 2)]
@@ -256,6 +262,7 @@ def test_missing_cells_use_the_rest_of_the_row():
     assert f"{np.isnan(series).sum()} missing cells" in net.summary()
 
 
+@pytest.mark.slow
 def test_forecast_bands_add_the_delta_method_s_variance():
     net, times = ss.ou.fit((regular(3, 3, 300, 0.5)[1] + 4) * [1, 100, 0.01], 0.5), [0.3, 2, 50]
     rows, columns, *moves, cov = net.uncertainty

@@ -41,6 +41,7 @@ def random_problem(seed):
     return series, dt, weights
 
 
+@pytest.mark.slow
 def test_a_free_edge_that_runs_to_infinity_is_a_failure():
     """Here a huge free entry times a tiny penalised one buys an effect at no cost."""
     series, dt, weights = random_problem(0)
@@ -59,6 +60,7 @@ def test_optimality_with_random_units_and_weights(seed):
 
 
 @pytest.mark.parametrize("raw", [True, False])
+@pytest.mark.slow
 def test_optimality_on_ill_conditioned_interest_rates(raw):
     series = interest_rates().to_numpy()
     if not raw:
@@ -101,6 +103,7 @@ def jacobian_traces(series, steps, penalties, noise, **options):
 
 
 @pytest.mark.parametrize("steps", [np.full(40, 0.5), np.tile([0.2, 0.5, 1.5, 0.5], 10)])
+@pytest.mark.slow
 def test_df_is_the_finite_difference_divergence(steps):
     rng = np.random.default_rng(2)
     series = simulate(rng, random_drift(rng, 3), steps) * [1, 2, 0.5]
@@ -112,6 +115,7 @@ def test_df_is_the_finite_difference_divergence(steps):
     assert np.abs(df - df.round()).max() > 0.01
 
 
+@pytest.mark.slow
 def test_df_on_interest_rates_matches_the_dense_formula():
     series, dt = interest_rates().to_numpy(), 1 / 12
     path, objective = ss.ou.path(series, dt, **RAW), Objective(series, dt)
@@ -167,6 +171,7 @@ def test_wholly_irregular_steps_meet_the_exact_optimality_conditions():
         assert (np.abs(gradient) <= bound + 1e-6 * path.penalties[0]).all()
 
 
+@pytest.mark.slow
 def test_risk_is_unbiased_under_unequal_correlated_noise():
     rng = np.random.default_rng(4)
     drift, noise = random_drift(rng, 3), np.array([[4, 1.2, 0], [1.2, 1, 0.2], [0, 0.2, 0.25]])
@@ -202,6 +207,7 @@ def test_a_frame_of_weights_is_matched_by_name():
     assert_allclose(path.drifts, ss.ou.path(series, 0.5, penalty_weights=weights.to_numpy()).drifts)
 
 
+@pytest.mark.slow
 def test_a_failure_raises_with_the_partial_result_or_returns_nan():
     series = regular(0, 10, 6, 0.5)[1]
     with pytest.raises(ss.FitError, match="larger") as caught:

@@ -19,6 +19,7 @@ def test_the_bundled_data_is_statsmodels():
     assert_allclose(bundled["gdp_growth"], 400 * np.log(MACRO.realgdp).diff()[1:])
 
 
+@pytest.mark.slow
 def test_growth_rates_with_little_memory():
     net = ss.ou.fit(np.log(MACRO[SPENDING]).diff(), 0.25)
     assert (np.diag(net.drift) >= -20).all()

@@ -69,6 +69,7 @@ def test_the_time_unit_is_stated():
     assert_allclose(weekly.drift, 7 * daily.drift)
 
 
+@pytest.mark.slow
 def test_an_empty_row_leaves_a_longer_step():
     holed = FRAME.copy()
     holed.iloc[10::10] = np.nan

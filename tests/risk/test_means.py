@@ -155,6 +155,7 @@ def test_tweedie_s_formula_gives_the_exact_posterior(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_fitted_marginal_nearly_reaches_the_bayes_risk(family):
     rng, (options, _, atoms) = np.random.default_rng(1), FAMILIES[family]
     truth = rng.choice(atoms, 20_000, p=[0.7, 0.3])
@@ -198,6 +199,8 @@ def test_the_boundary_term_holds_at_the_high_thresholds_of_large_signals():
 
 
 @pytest.mark.parametrize(("size", "spread"), [(20, 5), (20, 50), (200, 50), (200, 1)])
+@pytest.mark.slow
+@pytest.mark.heavy
 def test_tweedie_s_variances_are_honest_for_sparse_data(size, spread):
     losses, variances = [], []
     for mean, noise in draws(np.zeros((2, size)), 30):

@@ -38,6 +38,7 @@ backward_only.defvjp(
 
 @pytest.mark.parametrize("noise", NOISES)
 @pytest.mark.parametrize("estimator", [smooth, backward_only], ids=["forward", "reverse"])
+@pytest.mark.slow
 def test_a_linear_smoother_has_its_closed_form_and_no_jumps(estimator, noise):
     options, cov = NOISES[noise]
     found = ss.sure(estimator, Y, key=KEY, **options)
@@ -147,6 +148,7 @@ def test_precision_follows_the_input():
         ss.sure(jnp.tanh, (Y + 1e8).astype(np.float32), 1, continuous=True)
 
 
+@pytest.mark.slow
 def test_our_own_fits_are_estimators():
     x = np.linspace(0, 2, 15)
     y = np.exp(0.8 * x) + 0.3 * np.sin(40 * x)
@@ -161,6 +163,7 @@ def test_our_own_fits_are_estimators():
     assert_allclose(ss.sure(curve, y, 0.3, continuous=True).df, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_tree_outside_jax_is_measured_by_perturbation_alone():
     x = np.linspace(0, 1, 60)[:, None]
 

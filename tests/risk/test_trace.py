@@ -31,6 +31,7 @@ def test_a_nonlinear_fit_has_the_traces_of_its_finite_difference_jacobian():
     assert abs(found.df - (x != 0).sum()) > 0.01 and found.df_se == 0
 
 
+@pytest.mark.slow
 def test_probes_come_close_to_the_exact_traces():
     rng = np.random.default_rng(1)
     design, noise = rng.standard_normal((600, 120)) / 10, rng.uniform(0.5, 2, 600)

@@ -41,6 +41,7 @@ def test_descent_escapes_plateaus_and_crosses_jumps_in_any_units(start, unit):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_hundreds_of_parameters_reach_their_closed_form():
     spreads = np.geomspace(0.5, 3, 300)[:, None]
     y = draws(spreads * draws(np.zeros((300, 20)), 1, seed=1)[0], 1)[0]
@@ -64,6 +65,7 @@ def test_the_reported_risk_is_that_of_the_whole_procedure():
     assert found.optimistic.mean() < 0.6 * losses.mean()
 
 
+@pytest.mark.slow
 def test_the_least_sure_is_optimistic_and_sure_of_the_procedure_is_not():
     def estimate(y, key):
         chosen = ss.risk.soft_threshold(y, 1.0)
@@ -94,6 +96,7 @@ def test_a_grid_of_several_parameters():
     assert tuned.params == {"level": 1.5, "gain": 1.0} and tuned.risk is None
 
 
+@pytest.mark.slow
 def test_a_network_comes_back_whole_from_the_user_s_optimiser():
     def family(net, y):
         return y * jax.nn.sigmoid(jax.vmap(net)(jnp.abs(y)))
@@ -106,6 +109,7 @@ def test_a_network_comes_back_whole_from_the_user_s_optimiser():
     assert loss(tuned.fitted) < 60 and len(tuned.to_frame()) == 25
 
 
+@pytest.mark.slow
 def test_bounds_hold_and_a_dead_start_is_reported():
     options = {"key": KEY, "risk": False, "steps": 40}
     assert_allclose(ss.tune(soft, Y, 1.0, 0.3, bounds=(0, 0.9), **options).params, 0.9)

@@ -85,6 +85,7 @@ def _poisson(rate, sample, coefficient=((1.0,), (0.0,))):
     ],
     ids=["split", "thinned", "stable sum", "sizes", "scale", "shared", "beside fast"],
 )
+@pytest.mark.slow
 def test_jumps_are_compared_by_their_law(first, second, where):
     first, second = (SDE([0, 0], jumps=jumps, names="ab") for jumps in (first, second))
     assert compare_generators(first, second, np.ones((4, 2)), key=KEY).variables.tolist() == where

@@ -79,6 +79,7 @@ def _skewed(key):
     ],
     ids=["gamma", "cauchy", "stable", "poisson"],
 )
+@pytest.mark.slow
 def test_levy_noise_has_its_law_and_independent_copies(process, law):
     model = SDE([0, 0], jumps=[(Diagonal(1), process)], names=2)
     ends = np.asarray(model.simulate([0, 2], 0, step=0.3, paths=4000, key=KEY).values)[:, 1]
@@ -160,6 +161,7 @@ def test_a_derivative_in_the_jump_rate_is_refused():
         jax.grad(end)(2.0)
 
 
+@pytest.mark.slow
 def test_the_euler_dag_agrees_with_the_intervened_sde():
     model, times = _rich([0.7, 0.4, 0.5]), np.linspace(0, 1, 9)
     dag = EulerDAG(model, times)

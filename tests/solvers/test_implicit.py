@@ -20,6 +20,7 @@ def in_a_scan(a):
 @pytest.mark.parametrize("function", [logarithm, in_a_scan])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.grad])
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.grad])
+@pytest.mark.slow
 def test_second_derivatives(function, inner, outer):
     assert_allclose(jax.jit(outer(inner(function)))(2.0), -1 / 4)
 

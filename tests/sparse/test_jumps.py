@@ -26,6 +26,7 @@ def table():
     return X * np.geomspace(0.1, 10, 7) + 5, y
 
 
+@pytest.mark.slow
 def test_best_subsets_are_those_of_brute_force(table):
     path, penalised = (ss.sparse.best_subset_path(*table, penalties=p) for p in (None, [0.1]))
     for size in range(7):

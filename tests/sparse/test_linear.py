@@ -121,6 +121,7 @@ def divergence(fitted, y, step=1e-6):
     ],
     ids=["lasso", "elastic net", "adaptive", "both", "ridge"],
 )
+@pytest.mark.slow
 def test_df_is_the_divergence(shape, fit):
     X, y, *_ = correlated(5, *shape)
     X[:, 1], y = X[:, 0], y + X[:, 0]
@@ -130,6 +131,7 @@ def test_df_is_the_divergence(shape, fit):
     assert_allclose(found.risk, ((y - found.fitted) ** 2).sum() + 0.25 * (2 * found.df - len(y)))
 
 
+@pytest.mark.slow
 def test_derivatives_stay_on_the_support_when_columns_outnumber_rows():
     X, y, *_ = correlated(5, *WIDE)
     fit = partial(ss.lasso, X, penalty=0.1, sigma=0.5)
@@ -337,6 +339,7 @@ def test_ridge_keeps_a_small_column_beside_a_large_one_in_float32():
     assert_allclose(fit.coef[1], 2, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_a_free_coefficient_at_exactly_zero_counts_and_moves():
     X = hadamard(8)[:, 1:4].astype(float)
     fit = partial(ss.lasso, X, penalty=0.5, penalty_weights=[0, 1, 1], sigma=1.0)

@@ -57,6 +57,7 @@ def test_the_optimality_conditions_hold_and_the_ball_is_the_same_path():
     assert_allclose(ball.penalties, found.penalties[chosen], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_linear_model_with_more_parameters_than_rows_is_the_lasso():
     x = RNG.standard_normal((30, 60))
     y = x[:, :3].sum(axis=1) + 0.5 * RNG.standard_normal(30)
@@ -67,6 +68,7 @@ def test_a_linear_model_with_more_parameters_than_rows_is_the_lasso():
     assert 0.25 < found.sigma < 0.8
 
 
+@pytest.mark.slow
 def test_a_product_escapes_its_local_minimum_at_zero():
     x = jnp.linspace(1, 2, 10)
     fit = ss.l1_nls(lambda b, x: b[0] * b[1] * x, x, 4 * x, [1.0, 1.0], penalty=0.01)
