@@ -54,7 +54,9 @@ def _beside_peers(job, value, row):
         call, start = partial(peer, job.data), time.perf_counter()
         theirs, first = once(call)
         least = first
-        for _ in range(2 * (time.perf_counter() - start < 0.7)):
+        # A peer may have compiled too, so only a very slow one is timed just once.
+        spent = time.perf_counter() - start
+        for _ in range((spent < 0.7) + (spent < 5)):
             least = later(call, least)
             time.sleep(0.12)  # BLAS's threads spin for a while after their work
             row["later"] = later(partial(job.ours, job.data), row["later"])

@@ -1,6 +1,7 @@
 """Hawkes processes with exponential decay, in time linear in the events."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,6 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from sokolstat.core import frames
-from sokolstat.core.devices import on_cpu
 from sokolstat.core.graphs import distinct_names
 from sokolstat.core.linalg import gram
 from sokolstat.core.loops import is_traced
@@ -121,39 +121,39 @@ def _integral(params: tuple, since: Array, until: Array, state: tuple) -> Array:
     return params[0] * (until - since) + params[1] @ spent
 
 
-def _in_turn(lost: Array, moved: Array, arrivals: Array) -> tuple[Array, Array]:
-    """The decayed counts that each interval's end sees, and what each interval spends of them."""
-
-    def advance(carry: tuple[Array, Array], row: tuple) -> tuple:
-        (counts, seen), (lost, moved, arrival) = carry, row
-        spent = lost * counts
-        seen = jnp.where(moved, counts - spent, seen)  # tied events do not excite each other
-        return (counts - spent + arrival, seen), (seen, spent)
-
-    none = jnp.zeros(arrivals.shape[1], lost.dtype)
-    return lax.scan(advance, (none, none), (lost, moved, arrivals))[1]
+def _compose(first: tuple, then: tuple) -> tuple:
+    """Two steps that each multiply the counts and add to them, as one; and the first alone."""
+    return (first[0] * then[0], first[1] * then[0] + then[1]), first
 
 
-def _at_once(lost: Array, moved: Array, arrivals: Array) -> tuple[Array, Array]:
-    """The same in logarithmic depth, since a GPU would launch a kernel for every event."""
+def _decayed(kept: Array, arrivals: Array) -> Array:
+    """The counts before each step of `counts = kept * counts + arrivals`.
 
-    def compose(first: tuple, then: tuple) -> tuple:
-        return first[0] * then[0], first[1] * then[0] + then[1]
+    Blocks of steps advance side by side, since a turn of a loop costs far more than one step.
+    """
+    size = math.isqrt(length := len(kept)) + 1
 
-    after = lax.associative_scan(compose, (1 - lost[:, None], arrivals.astype(lost.dtype)))[1]
-    counts = jnp.pad(after, ((1, 0), (0, 0)))[:-1]
-    spent = lost[:, None] * counts
-    return (counts - spent)[lax.cummax(moved * jnp.arange(len(moved)))], spent
+    def before(steps: tuple) -> tuple:
+        return lax.scan(_compose, (jnp.ones_like(steps[0][0]), jnp.zeros_like(steps[1][0])), steps)
+
+    def blocks(x: Array) -> Array:
+        padded = jnp.pad(x.astype(kept.dtype), ((0, -length % size), (0, 0)))
+        return padded.reshape(-1, size, x.shape[1]).swapaxes(0, 1)
+
+    whole, (gains, added) = before((blocks(kept), blocks(arrivals)))
+    counts = gains * before(whole)[1][1] + added
+    return counts.swapaxes(0, 1).reshape(-1, arrivals.shape[1])[:length]
 
 
 def _features(decay: Array, record: Record, d: int) -> Array:
     """For each interval and type: the excitation that its end sees, and its integral."""
     gaps = record.until - record.since
-    rows = -jnp.expm1(-decay * gaps), gaps > 0, record.marks[..., None] == jnp.arange(d)
-    if on_cpu():
-        seen, spent = lax.map(lambda path: _in_turn(*path), rows)
-    else:
-        seen, spent = jax.vmap(_at_once)(*rows)
+    lost = -jnp.expm1(-decay * gaps)[..., None]
+    counts = jax.vmap(_decayed)(1 - lost, record.marks[..., None] == jnp.arange(d))
+    spent = lost * counts
+    # Tied events do not excite each other, so each sees what the first of them saw.
+    first = lax.cummax((gaps > 0) * jnp.arange(gaps.shape[1]), axis=1)
+    seen = jnp.take_along_axis(counts - spent, first[..., None], axis=1)
     return jnp.stack([decay * seen, spent], axis=2).reshape(-1, 2, d)
 
 

@@ -34,7 +34,9 @@ def prior(table: Array, counts: Array, spacing: Array | None) -> Array:
     tiny = float(jnp.finfo(table.dtype).tiny) ** 0.25
 
     def step(masses: Array, _: None) -> tuple[Array, None]:
-        return masses * (counts / total / (likelihood @ masses) @ likelihood) + tiny, None
+        # On a CPU, these sums take a third of the time of the products with `@`.
+        pulls = counts / total / (likelihood * masses).sum(axis=1)
+        return masses * (pulls[:, None] * likelihood).sum(axis=0) + tiny, None
 
     masses = lax.scan(step, jnp.full(size, 1 / size, table.dtype), length=EM_STEPS)[0]
     squares = (np.arange(size)[:, None] - np.arange(size)).astype(table.dtype) ** 2

@@ -317,11 +317,14 @@ def test_a_pulse_is_found_after_events_on_a_background_and_when_traced():
         assert_allclose(function(0.1), 2 * np.log(2) - 2000.1, rtol=1e-9)
 
 
-def test_the_parallel_form_of_the_excitation_is_the_sequential_one():
+@pytest.mark.parametrize("length", [1, 2, 48, 49, 50])
+def test_the_excitation_in_blocks_is_that_of_a_loop(length):
     rng = np.random.default_rng(0)
-    moved = rng.random(50) < 0.7
-    rows = moved * rng.random(50), moved, rng.integers(0, 3, (50, 1)) == np.arange(2)
-    assert_allclose(jax.jit(excitation._at_once)(*rows), excitation._in_turn(*rows), atol=1e-14)
+    kept, arrivals = rng.random((length, 1)), rng.integers(0, 3, (length, 1)) == np.arange(2)
+    counts = [np.zeros(2)]
+    for share, arrival in zip(kept, arrivals, strict=True):
+        counts.append(share * counts[-1] + arrival)
+    assert_allclose(jax.jit(excitation._decayed)(kept, arrivals), counts[:-1], atol=1e-14)
 
 
 def test_calendar_times_need_their_start():
