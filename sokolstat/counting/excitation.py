@@ -122,26 +122,27 @@ def _integral(params: tuple, since: Array, until: Array, state: tuple) -> Array:
 
 
 def _compose(first: tuple, then: tuple) -> tuple:
-    """Two steps that each multiply the counts and add to them, as one; and the first alone."""
-    return (first[0] * then[0], first[1] * then[0] + then[1]), first
+    """Two steps as one, and the first alone. The share kept would lose a slow decay's digits."""
+    (lost, added), (share, arrivals) = first, then
+    return (lost + share * (1 - lost), added - share * added + arrivals), first
 
 
-def _decayed(kept: Array, arrivals: Array) -> Array:
-    """The counts before each step of `counts = kept * counts + arrivals`.
+def _decayed(lost: Array, arrivals: Array) -> Array:
+    """The counts before each step of `counts += arrivals - lost * counts`.
 
     Blocks of steps advance side by side, since a turn of a loop costs far more than one step.
     """
-    size = math.isqrt(length := len(kept)) + 1
+    size = math.isqrt(length := len(lost)) + 1
 
     def before(steps: tuple) -> tuple:
-        return lax.scan(_compose, (jnp.ones_like(steps[0][0]), jnp.zeros_like(steps[1][0])), steps)
+        return lax.scan(_compose, tuple(jnp.zeros_like(x[0]) for x in steps), steps)
 
     def blocks(x: Array) -> Array:
-        padded = jnp.pad(x.astype(kept.dtype), ((0, -length % size), (0, 0)))
+        padded = jnp.pad(x.astype(lost.dtype), ((0, -length % size), (0, 0)))
         return padded.reshape(-1, size, x.shape[1]).swapaxes(0, 1)
 
-    whole, (gains, added) = before((blocks(kept), blocks(arrivals)))
-    counts = gains * before(whole)[1][1] + added
+    whole, (shares, added) = before((blocks(lost), blocks(arrivals)))
+    counts = (1 - shares) * before(whole)[1][1] + added
     return counts.swapaxes(0, 1).reshape(-1, arrivals.shape[1])[:length]
 
 
@@ -149,7 +150,7 @@ def _features(decay: Array, record: Record, d: int) -> Array:
     """For each interval and type: the excitation that its end sees, and its integral."""
     gaps = record.until - record.since
     lost = -jnp.expm1(-decay * gaps)[..., None]
-    counts = jax.vmap(_decayed)(1 - lost, record.marks[..., None] == jnp.arange(d))
+    counts = jax.vmap(_decayed)(lost, record.marks[..., None] == jnp.arange(d))
     spent = lost * counts
     # Tied events do not excite each other, so each sees what the first of them saw.
     first = lax.cummax((gaps > 0) * jnp.arange(gaps.shape[1]), axis=1)

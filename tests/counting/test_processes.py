@@ -324,7 +324,15 @@ def test_the_excitation_in_blocks_is_that_of_a_loop(length):
     counts = [np.zeros(2)]
     for share, arrival in zip(kept, arrivals, strict=True):
         counts.append(share * counts[-1] + arrival)
-    assert_allclose(jax.jit(excitation._decayed)(kept, arrivals), counts[:-1], atol=1e-14)
+    assert_allclose(jax.jit(excitation._decayed)(1 - kept, arrivals), counts[:-1], atol=1e-14)
+
+
+def test_a_slow_decay_keeps_its_digits_in_float32():
+    steps, lost = np.arange(200_000), np.float32(1e-5)
+    counts = jax.jit(excitation._decayed)(np.full((len(steps), 1), lost), np.ones((len(steps), 1)))
+    exact = -np.expm1(steps * np.log1p(-float(lost))) / float(lost)
+    assert counts.dtype == np.float32
+    assert_allclose(counts[:, 0], exact, rtol=1e-5)
 
 
 def test_calendar_times_need_their_start():
