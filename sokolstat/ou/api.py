@@ -145,7 +145,7 @@ def fit(
     >>> net.drift.shape, len(net.edges(all=True))
     ((4, 4), 12)
     """
-    require_choice(select, "select", get_args(Rule.__value__))
+    require_choice(select, "select", get_args(Rule))
     if count(bootstrap, "bootstrap", 0):
         require_key(key, "The bootstrap")
     dtype = working_dtype(dtype)

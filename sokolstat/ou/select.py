@@ -22,7 +22,7 @@ from sokolstat.ou.search import search
 from sokolstat.ou.transitions import Transitions
 from sokolstat.solvers import l1
 
-type Rule = Literal["network", "sure", "cv"]
+Rule = Literal["network", "sure", "cv"]  # with `type`, signatures would hide the choices
 FOLDS = 5
 MOST_CAPACITY = 8192
 
