@@ -48,6 +48,7 @@ class Status(enum.IntEnum):
     BAD_BOUND = 24
     TOO_MANY_EVENTS = 25
     LOST_DIGITS = 26
+    DIVERGED = 27
 
     @property
     def cause(self) -> str:
@@ -101,6 +102,8 @@ _CAUSES = {
     "explode. If it does not, raise capacity= or shorten the window.",
     Status.LOST_DIGITS: "The weights of those who enter late are so much larger than the earlier "
     "ones that rounding would spoil the errors. Cap the weights. In float32, use float64.",
+    Status.DIVERGED: "The optimiser's steps reached parameters where the function or its gradient "
+    "is not finite. Lower its learning rate, or give bounds=.",
     Status.TOO_MANY_COLUMNS: "More columns enter the fit than there is room for. Raise capacity=, "
     "or use larger penalties.",
 }
@@ -200,17 +203,20 @@ def _guarded_jvp(compute: Callable, primals: tuple, tangents: tuple) -> tuple:
         open_ = {i: gate(ok, x) for i, x in values.items()}
         result = compute(rebuild(open_))
         # Zero in value, with every derivative non-zero, so that all orders get poisoned.
-        probe = jnp.expm1(_motion(sum(map(_projection, values.values()))))
+        probe = jnp.expm1(_motion(_projection(list(values.values()))))
         return _map_floats(lambda leaf: leaf + _poison(ok, probe, leaf), blank(result))
 
     with full_precision():
         return jax.jvp(gated, (at,), (moving,))
 
 
-def _projection(x: Array) -> Array:
+def _projection(leaves: list[Array]) -> Array:
     """Unequal weights keep a direction's entries from cancelling."""
-    weights = jnp.sqrt(jnp.arange(2, x.size + 2, dtype=x.dtype)).reshape(x.shape)
-    return jnp.vdot(weights, x)
+    total, first = jnp.array(0.0), 2
+    for x in leaves:
+        weights = jnp.sqrt(first + jnp.arange(x.size, dtype=x.dtype)).reshape(x.shape)
+        total, first = total + jnp.vdot(weights, x), first + x.size
+    return total
 
 
 @jax.custom_jvp

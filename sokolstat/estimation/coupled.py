@@ -61,10 +61,6 @@ class Coupled(eqx.Module):
         by_weight = jax.grad(lambda weights, theta: self.losses(theta, weights).sum())
         return jacobian(lambda theta: self.weights * by_weight(self.weights, theta), theta)[1].T
 
-    def dormant(self, theta: Array) -> Array:
-        """These rows have derivatives in positive weights only."""
-        return jnp.zeros_like(theta)
-
     def objective(self) -> Objective:
         return Losses(lambda theta, _: self.terms(theta), jnp.zeros(1), jnp.ones_like)
 

@@ -15,7 +15,7 @@ from sokolstat.core.padding import extended
 from sokolstat.core.staging import Staged
 from sokolstat.estimation.least_squares import LeastSquares
 from sokolstat.estimation.problem import Frame, Problem
-from sokolstat.estimation.rowwise import Rowwise
+from sokolstat.estimation.rowwise import Rowwise, awake
 
 KINDS = ("HC0", "HC1", "HC2", "HC3", "HAC", "classical", "OPG")
 MOST_LAGS = 64  # of sharded rows, for derivatives
@@ -89,7 +89,7 @@ def covariance(
 ) -> Covariance:
     """The covariance that `recipe` describes. `naive` is the inverse of its bread, if known."""
     theta, frame = replicated((theta, frame))
-    problem, kind = problem.settled(theta), recipe.form.kind
+    problem, kind = awake(problem.settled(theta), theta), recipe.form.kind
     free = frame.basis.any(axis=0)
     parameters, squares, flatness = free.sum(dtype=theta.dtype), jnp.zeros((), theta.dtype), 1.0
     if isinstance(problem, LeastSquares):
@@ -142,7 +142,7 @@ def _scores(problem: Problem, theta: Array, frame: Frame) -> Array:
 
 def left_out(problem: Problem, theta: Array, frame: Frame, recipe: Recipe) -> tuple[Array, Array]:
     """The scores in the frame as if each row had been left out, and the leverages."""
-    scores = _scores(problem, theta, frame)
+    scores = _scores(problem := awake(problem, theta), theta, frame)
     if isinstance(problem, Rowwise):
         return problem.leave_out(theta, frame, scores, recipe.information)
     return problem.leave_out(theta, frame, scores)

@@ -16,6 +16,7 @@ from sokolstat.core.status import Status, first_failure, peek
 from sokolstat.estimation.covariance import Covariance, covariance, default_recipe, plain
 from sokolstat.estimation.least_squares import LeastSquares
 from sokolstat.estimation.problem import Frame, Problem
+from sokolstat.estimation.rowwise import awake
 from sokolstat.solvers import implicit
 from sokolstat.solvers.damped import Box, Limits, Minimum, inward
 
@@ -71,7 +72,8 @@ def solve(
 def _equations(move: Array, args: tuple[Problem, Array, Frame]) -> Array:
     problem, anchor, frame = args
     theta = anchor + frame.basis @ move
-    return frame.left.T @ (problem.settled(theta).gradient(theta) + problem.dormant(theta))
+    dormant = problem.dormant(theta) if isinstance(problem, LeastSquares) else 0
+    return frame.left.T @ (awake(problem.settled(theta), theta).gradient(theta) + dormant)
 
 
 def anchored(x: Array, box: Box | None, free: Array) -> Array:
@@ -105,13 +107,9 @@ def standard_errors(cov: Array, free: Array, box: Box | None) -> Array:
 
 
 def _measures(problem: Problem, theta: Array, frame: Frame) -> tuple[Array, Array, Covariance]:
-    settled, found = (
-        problem.settled(theta),
-        covariance(problem, theta, frame, default_recipe(problem)),
-    )
-    if isinstance(problem, LeastSquares):
-        return settled.value(theta), (problem.terms(theta) ** 2).sum(), found
-    return settled.value(theta), 2 * settled.value(theta), found
+    value = awake(problem.settled(theta), theta).value(theta)
+    rss = (problem.terms(theta) ** 2).sum() if isinstance(problem, LeastSquares) else 2 * value
+    return value, rss, covariance(problem, theta, frame, default_recipe(problem))
 
 
 def _loglik(problem: Problem, value: Array, rss: Array, count: Array) -> Array:

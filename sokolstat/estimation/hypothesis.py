@@ -11,6 +11,7 @@ from sokolstat.estimation.covariance import Recipe, covariance
 from sokolstat.estimation.fitting import Outcome, Task, attach, solve
 from sokolstat.estimation.problem import Problem
 from sokolstat.estimation.profile import full_box, pinned
+from sokolstat.estimation.rowwise import awake
 
 METHODS = ("wald", "score", "lr", "f")
 type Verdict = tuple[tuple[Array, Array], Array]  # the statistic with its p-value, and a status
@@ -57,7 +58,8 @@ def score(task: Task, outcome: Outcome, recipe: Recipe, null: tuple[Array, Array
     theta, status = _restricted(task, outcome, null, task.problem)
     frame, slopes = outcome.frame, outcome.frame.basis[null[0]]
     found = covariance(task.problem, theta, frame, recipe)
-    step = slopes @ found.naive @ frame.left.T @ task.problem.settled(theta).gradient(theta)
+    gradient = awake(task.problem.settled(theta), theta).gradient(theta)
+    step = slopes @ found.naive @ frame.left.T @ gradient
     statistic, regular = _chi2(step, slopes, found.inner)
     p_value = f_tail(statistic / len(step), len(step), jnp.full_like(statistic, jnp.inf))
     return (statistic, p_value), first_failure(status, regular)
@@ -68,7 +70,7 @@ def ratio(
 ) -> Verdict:
     problem, found, count = task.problem.settled(outcome.theta), outcome.covariance, len(null[0])
     theta, status = _restricted(task, outcome, null, problem)
-    statistic = 2 * (problem.value(theta) - outcome.totals.value) / found.dispersion
+    statistic = 2 * (awake(problem, theta).value(theta) - outcome.totals.value) / found.dispersion
     status = first_failure(status, (statistic > -1e-4, Status.LOWER_MINIMUM))
     if is_pivotal(task, recipe):
         p_value = f_tail(statistic / count, count, found.df)

@@ -15,7 +15,7 @@ from sokolstat.core.staging import Staged
 from sokolstat.core.status import Status, first_failure
 from sokolstat.estimation import data
 from sokolstat.estimation.losses import ROBUST, median_scale
-from sokolstat.estimation.problem import Frame, waking
+from sokolstat.estimation.problem import Frame
 from sokolstat.solvers.damped import Box, Limits, Minimum, clip, minimise
 from sokolstat.solvers.objectives import Squares
 
@@ -170,12 +170,15 @@ class LeastSquares(NamedTuple):
         return (slopes * roots).reshape(len(theta), self.rows, -1).sum(axis=2).T
 
     def dormant(self, theta: Array) -> Array:
+        """Zero, with the derivative of `gradient` in the weights that are zero."""
         if self.weights is None:
             return jnp.zeros_like(theta)
         # Near zero, every robust loss is the square.
         plain, theta = lax.stop_gradient((self._replace(weights=None), theta))
         residuals, slopes = jacobian(lambda x: plain.terms(x).ravel(), theta)
-        return waking(jnp.broadcast_to(self.weights, self.y.shape).ravel(), (slopes * residuals).T)
+        weights, scores = jnp.broadcast_to(self.weights, self.y.shape).ravel(), slopes * residuals
+        asleep = (weights == 0) & jnp.isfinite(scores).all(axis=0)
+        return jnp.where(asleep, scores, 0) @ (weights - lax.stop_gradient(weights))
 
     def penalty(self, frame: Frame) -> Array | float:
         """The ridge term's curvature in the frame."""

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol, Self
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from sokolstat.solvers.damped import Box, Limits, Minimum
 
@@ -17,12 +16,6 @@ class Frame(NamedTuple):
 
     basis: Array
     left: Array
-
-
-def waking(weights: Array, scores: Array) -> Array:
-    """Zero, moving by a row's scores as its weight leaves zero, if they are finite."""
-    asleep = (weights == 0) & jnp.isfinite(scores).all(axis=1)
-    return (weights - lax.stop_gradient(weights)) @ jnp.where(asleep[:, None], scores, 0)
 
 
 class Problem(Protocol):
@@ -66,10 +59,6 @@ class Problem(Protocol):
     def value(self, theta: Array) -> Array: ...
     def gradient(self, theta: Array) -> Array: ...
     def scores(self, theta: Array) -> Array: ...
-
-    def dormant(self, theta: Array) -> Array:
-        """Zero, with the derivative of `gradient` in the weights that are zero."""
-        ...
 
     def minimise(
         self, start: Array, box: Box | None, limits: Limits, *, careful: bool, record: int = 0

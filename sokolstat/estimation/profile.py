@@ -11,6 +11,7 @@ from sokolstat.core.status import Status, first_failure
 from sokolstat.estimation.covariance import Recipe, covariance
 from sokolstat.estimation.fitting import Outcome, Task, anchored
 from sokolstat.estimation.problem import Frame
+from sokolstat.estimation.rowwise import awake
 from sokolstat.solvers import implicit
 from sokolstat.solvers.damped import Box, Minimum
 
@@ -120,6 +121,7 @@ def _conditions(move: Array, args: tuple) -> Array:
     """The others are at their best, and the objective has risen to its cutoff."""
     problem, anchor, root, heading, j, level, unit = args
     theta = anchor + root @ move + heading * move[j]
+    problem = awake(problem, theta)
     return (root.T @ problem.gradient(theta)).at[j].set((problem.value(theta) - level) / unit)
 
 

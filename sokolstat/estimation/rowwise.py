@@ -16,8 +16,9 @@ from sokolstat.core.padding import extended, padded_rows
 from sokolstat.core.staging import Staged
 from sokolstat.core.status import Status, first_failure
 from sokolstat.estimation import data
-from sokolstat.estimation.problem import Frame, waking
+from sokolstat.estimation.problem import Frame
 from sokolstat.solvers.damped import Box, Limits, Minimum, clip, minimise
+from sokolstat.solvers.implicit import shortcut
 from sokolstat.solvers.objectives import Losses, Squares
 
 
@@ -27,11 +28,18 @@ class Kind:
     name: str  # "mle", "m_estimate" or "z_estimate"
 
 
+def _weighted(term: Array, weight: Array | None) -> Array:
+    if weight is None:
+        return term
+    return weight * jnp.where((weight > 0) | jnp.isfinite(term), term, 0)
+
+
 class Rowwise(NamedTuple):
     function: Staged  # a row's loss, or its vector of equations
     data: Any
     weights: Array | None
     estimator: Kind
+    live: Array | None = None  # the rows that are evaluated; by default those with weight
 
     @property
     def kind(self) -> str:
@@ -63,7 +71,7 @@ class Rowwise(NamedTuple):
         return self.data, self.weights
 
     def _on(self, table: tuple) -> Rowwise:
-        return self._replace(data=table[0], weights=table[1])
+        return self._replace(data=table[0], weights=table[1], live=None)
 
     def padded(self) -> Rowwise:
         size = padded_rows(self, self.rows, self.function.origin.program.cost)
@@ -79,6 +87,10 @@ class Rowwise(NamedTuple):
     def settled(self, theta: Array) -> Rowwise:
         return self
 
+    def mended(self) -> Rowwise:
+        """The problem, of which any selection of rows can be evaluated."""
+        return self._on(self._usable())
+
     def _usable(self) -> tuple:
         """The table with its heaviest row for those of no weight, where the function may fail.
 
@@ -86,16 +98,16 @@ class Rowwise(NamedTuple):
         """
         if (weights := self.weights) is None:
             return self._table
+        live = weights > 0 if self.live is None else self.live
 
-        def mended(leaf: Array) -> Array:
+        def mend(leaf: Array) -> Array:
             heaviest = jnp.take(leaf, jnp.argmax(weights)[None], axis=0)
-            return jnp.where(jnp.expand_dims(weights > 0, range(1, leaf.ndim)), leaf, heaviest)
+            return jnp.where(jnp.expand_dims(live, range(1, leaf.ndim)), leaf, heaviest)
 
-        return jax.tree.map(mended, self.data), weights
+        return jax.tree.map(mend, self.data), jnp.where(live, weights, 0)
 
     def _term(self, theta: Array, row: tuple, quick: bool = False) -> Array:
-        term, weight = self.function(theta, row[0], quick=quick), row[1]
-        return term if weight is None else weight * jnp.where(weight > 0, term, 0)
+        return _weighted(self.function(theta, row[0], quick=quick), row[1])
 
     def _score(self, theta: Array, row: tuple) -> Array:
         return (self._term if self.kind == "z_estimate" else jax.grad(self._term))(theta, row)
@@ -125,16 +137,6 @@ class Rowwise(NamedTuple):
 
     def gradient(self, theta: Array) -> Array:
         return self._gradient(theta, self._usable())
-
-    def dormant(self, theta: Array) -> Array:
-        if self.weights is None:
-            return jnp.zeros_like(theta)
-        plain, theta = lax.stop_gradient((self, theta))
-
-        def sums(table: tuple) -> Array:
-            return waking(table[1], plain._scores(theta, (table[0], None)))
-
-        return over_blocks(sums, (plain.data, self.weights), len(theta))
 
     def summed(self, sums: Callable[[Array], Array], theta: Array) -> Array:
         """The total of `sums(scores)`, with a block of the scores in memory at a time."""
@@ -204,8 +206,7 @@ class Rowwise(NamedTuple):
         return lax.map(leave, (self._usable(), scores), batch_size=batch)
 
     def _informed(self, information: Staged, theta: Array, frame: Frame, row: tuple) -> Array:
-        matrix = frame.left.T @ information(theta, row[0]) @ frame.basis
-        return matrix if row[1] is None else row[1] * matrix
+        return _weighted(frame.left.T @ information(theta, row[0]) @ frame.basis, row[1])
 
     def information(self, information: Staged, theta: Array, frame: Frame) -> Array:
         """The sum over the rows of the user's own curvature, in the frame."""
@@ -215,3 +216,20 @@ class Rowwise(NamedTuple):
             return each.sum(axis=0)
 
         return over_blocks(sums, self._usable(), len(theta) ** 2)
+
+
+def awake(problem: Any, theta: Array) -> Any:
+    """The problem for use at `theta` alone, with derivatives in its weights that are zero.
+
+    Those need the row itself, so only they pay to find out where the function can be evaluated.
+    """
+    if not isinstance(problem, Rowwise) or problem.weights is None:
+        return problem
+    live = shortcut(_evaluable, problem.observed(), problem, lax.stop_gradient(theta))
+    return problem._replace(live=live)
+
+
+def _evaluable(problem: Rowwise, theta: Array) -> Array:
+    plain = lax.stop_gradient(problem._replace(weights=None))
+    parts = plain.terms(theta).reshape(problem.rows, -1), plain.scores(theta)
+    return problem.observed() | jnp.isfinite(jnp.hstack(parts)).all(axis=1)

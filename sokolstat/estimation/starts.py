@@ -118,18 +118,20 @@ class Descent(eqx.Module):
         return cls(stage(optimizer.init, call, start), advance, key, np.int32(steps), size)  # pyright: ignore
 
     def __call__(self, task: Task) -> tuple[Array, Array]:
+        problem, start = task.problem.mended(), clip(task.box, task.start)
+
         def step(index: Array, carry: tuple) -> tuple:
-            batch = task.problem
+            batch = problem
             if self.batch_size is not None:
                 key = jax.random.fold_in(self.key, index)  # pyright: ignore[reportArgumentType]
                 batch = batch.take(jax.random.randint(key, (self.batch_size,), 0, batch.rows))
             theta, state = self.advance(batch, *carry)
             return clip(task.box, theta), state
 
-        start = clip(task.box, task.start)
-        return lax.fori_loop(0, self.steps, step, (start, self.initialise(start)))[
-            0
-        ], first_failure()
+        theta = lax.fori_loop(0, self.steps, step, (start, self.initialise(start)))[0]
+        # A bad start is the solver's to report.
+        sound = jnp.isfinite(theta).all() | ~jnp.isfinite(problem.value(start))
+        return theta, first_failure((sound, Status.DIVERGED))
 
 
 def _advance(optimizer: Any, batch: Any, theta: Array, state: Any) -> tuple[Array, Any]:

@@ -28,3 +28,13 @@ def test_a_failure_in_a_chain_spoils_second_derivatives_unless_it_is_masked(oute
     second = jax.jit(outer(inner(total)))
     assert_allclose(second(2.0, True), -3 / 16 * 2**-1.75)
     assert np.isnan(second(2.0, False))
+
+
+def test_moves_of_two_inputs_do_not_cancel_a_failure():
+    def first_root(pair):
+        return root(pair[0])
+
+    def value(x):
+        return guarded(first_root, (x, 1 - x)).value
+
+    assert np.isnan(jax.jvp(value, (-1.0,), (1.0,))).all()

@@ -281,6 +281,48 @@ def test_a_row_without_weight_may_be_impossible():
     assert_allclose(jax.grad(estimate)(y), [0, 1 / 3, 1 / 6, 1 / 12])
 
 
+@pytest.mark.slow
+def test_errors_and_the_likelihood_have_one_sided_derivatives_in_a_zero_weight():
+    y = np.array([0.5, 1, 2, 4, -1])  # the function fails in the last row
+
+    def ours(weights):
+        fit = ss.mle(lambda m, y: -jnp.sqrt(y) * (y - m) ** 2 / 2, y, 0.0, weights=weights)
+        sandwich = fit.robust("HC0", bread=lambda m, y: jnp.sqrt(y).reshape(1, 1))
+        upper = fit.confint(method="profile")[1]
+        return jnp.stack([fit.params, fit.se, fit.loglik, sandwich.se, upper])
+
+    def exact(weights):
+        shares = weights[:4] * np.sqrt(y[:4])
+        misfits = y[:4] - (mean := shares @ y[:4] / shares.sum())
+        robust = jnp.linalg.norm(shares * misfits) / shares.sum()
+        se, loglik = shares.sum() ** -0.5, -shares @ misfits**2 / 2
+        return jnp.stack([mean, se, loglik, robust, mean + norm.ppf(0.975) * se])
+
+    weights = np.array([1.0, 2, 0, 1, 0])
+    assert_allclose(jax.jit(jax.jacrev(ours))(weights), jax.jacrev(exact)(weights), atol=1e-7)
+
+
+@pytest.mark.slow
+def test_batches_without_weight_do_not_spoil_an_optimiser():
+    def fit(y, rate):
+        def logpdf(m, y):  # with many modes
+            return jnp.cos(3 * m) / 2 - (jnp.log(y) - m) ** 2 / 20
+
+        options = {"optimizer": optax.adam(rate), "batch_size": 4, "key": jax.random.key(0)}
+        return ss.mle(logpdf, y, 12.0, weights=possible, **options)
+
+    possible = (y := np.random.default_rng(0).normal(size=200)) > 0
+    rate = optax.linear_schedule(2.0, 0.01, 1000)
+    found = fit(y, rate).params
+    assert abs(found) < 0.1
+    assert_allclose(found, fit(np.where(possible, y, 1), rate).params)
+
+
+def test_an_optimiser_that_diverges_is_reported():
+    with pytest.raises(ss.FitError, match="learning rate"):
+        ss.mle(lambda m, y: -((y - m) ** 4), np.arange(5.0), 0.0, optimizer=optax.sgd(10.0))
+
+
 def test_weights_do_not_cost_a_matrix_for_each_row():
     def estimate(x, weights):
         return ss.mle(lambda b, x: -jnp.cosh(x @ b - 1), x, np.zeros(30), weights=weights).params
