@@ -20,9 +20,9 @@ MAPS = Path("/proc/self/maps")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # Quick tests of one file share compiled code, so they go to one worker.
+    # The tests of one file share compiled code, so they go to one worker.
     for item in items:
-        if not any(map(item.get_closest_marker, ("xdist_group", "slow"))):
+        if not any(map(item.get_closest_marker, ("xdist_group", "heavy"))):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
