@@ -49,6 +49,7 @@ def test_intervals_on_the_chosen_edges_cover():
     assert (np.abs((np.abs(z) < 1.96).mean(axis=0) - 0.95) < 0.04).all()
 
 
+@pytest.mark.slow
 def test_a_chain_has_no_indirect_edges_even_at_long_steps():
     rng = np.random.default_rng(2)
     drift = chain_drift(rng, 10)
@@ -183,6 +184,7 @@ def replicates(rng, drift, count, length):
     return np.array([simulate(rng, drift, np.full(length - 1, 0.5)) for _ in range(count)])
 
 
+@pytest.mark.slow
 def test_a_shared_course_is_removed_within_each_condition():
     rng = np.random.default_rng(9)
     clean = replicates(rng, CHAIN, 60, 15)

@@ -42,6 +42,7 @@ def random_problem(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_a_free_edge_that_runs_to_infinity_is_a_failure():
     """Here a huge free entry times a tiny penalised one buys an effect at no cost."""
     series, dt, weights = random_problem(0)
@@ -155,6 +156,7 @@ def test_df_is_the_divergence_on_interest_rates():
     assert_allclose(path.df[4:25:5], df, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_wholly_irregular_steps_meet_the_exact_optimality_conditions():
     rng = np.random.default_rng(3)
     steps = np.append(rng.exponential(0.5, 299), 40.0)

@@ -28,6 +28,7 @@ def test_growth_rates_with_little_memory():
     assert np.isfinite(net.forecast([0.25, 5]).upper).all()
 
 
+@pytest.mark.slow
 def test_trending_levels_are_forecast_near_their_last_value():
     levels = MACRO[SPENDING][1:]
     net = ss.ou.fit(levels, 0.25)
