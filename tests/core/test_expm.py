@@ -36,6 +36,7 @@ def test_a_stiff_stable_matrix_stays_finite():
     assert_allclose(expm(np.diag([-1e7, -1.0])), np.diag([0, np.exp(-1)]), atol=1e-8)
 
 
+@pytest.mark.slow
 def test_derivatives_in_both_modes_to_second_order():
     check_grads(expm, (jnp.array([[-3.0, 2], [0.5, 1]]),), order=2)
 

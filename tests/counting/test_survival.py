@@ -203,6 +203,7 @@ def test_real_rows_that_end_before_they_start_are_named():
         kaplan_meier(frame, start="entry", stop="exit", event="cens")
 
 
+@pytest.mark.slow
 def test_separation_and_collinearity_are_named():
     frame = survival("heart")[[*HEART, *ROLES]]
     immune = (frame.event == 0) & (frame.index < 12)

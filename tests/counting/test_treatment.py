@@ -53,6 +53,7 @@ def test_bias_and_coverage_over_two_thousand_runs():
     assert ((covered >= 0.93) & (covered <= 0.97)).all()
 
 
+@pytest.mark.slow
 def test_naive_curves_are_the_plain_estimators():
     frame = _cohort()
     naive = treatment_effect(frame, covariates="ill").naive
@@ -82,6 +83,7 @@ def test_a_censored_column_that_disagrees_is_not_ignored():
         treatment_effect(frame, covariates="ill")
 
 
+@pytest.mark.slow
 def test_the_bootstrap_is_the_whole_analysis_of_resampled_subjects():
     frame = _cohort()
     found = treatment_effect(frame, covariates="ill", bootstrap=2, key=KEY)

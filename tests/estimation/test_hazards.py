@@ -160,6 +160,7 @@ def test_separation_has_no_estimate(x, y):
         ss.mle(logit, (1.0 * x, y), np.zeros(2))
 
 
+@pytest.mark.slow
 def test_a_redundant_likelihood_and_a_loss_without_curvature_are_refused():
     with pytest.raises(ss.FitError, match=r"Not identified: a, b\."):
         ss.mle(lambda p, y: norm.logpdf(y, p["a"] * p["b"], p["sd"]), Y, {"a": 1, "b": 2, "sd": 1})
@@ -200,6 +201,7 @@ def rise(b, x):
     return b[0] * (1 - jnp.exp(-b[1] * x))
 
 
+@pytest.mark.slow
 def test_a_corner_without_gradient_is_not_a_minimum():
     y = rise(TRUTH, X) + Y - noisy(1)
     agree(ss.nls(rise, X, y, np.zeros(2), bounds=(0, np.inf)), ss.nls(rise, X, y, np.ones(2)))
@@ -274,6 +276,7 @@ def test_misuses_that_would_give_an_answer_are_refused():
 
 
 @pytest.mark.parametrize("options", [{}, {"sigma": 0.1}, {"loss": "huber"}])
+@pytest.mark.slow
 def test_a_start_at_an_exact_solution_has_converged(options):
     def model(b, x):
         return b[0] * x / (b[1] + x)

@@ -36,6 +36,7 @@ def test_it_is_as_accurate_as_picard(laws):
 
 
 @pytest.mark.parametrize(("size", "count"), [(2, 300), (20, 15)])
+@pytest.mark.slow
 def test_laplace_sources_are_identified_and_gaussian_ones_are_not(size, count):
     assert _identified(["laplace"] * size, count).mean() >= 0.95
     assert _identified(["gaussian"] * size, count).mean() <= 0.01
@@ -48,6 +49,7 @@ def test_one_gaussian_source_is_allowed():
     assert np.isnan(fit.se[18:]).all() and "like other Gaussians" in fit.summary()
 
 
+@pytest.mark.slow
 def test_a_search_through_few_gaussian_rows_finds_no_source():
     assert not _identified(["gaussian"] * 20, 30, n=100).any()
 
@@ -69,6 +71,7 @@ def test_two_valued_sources_raise_no_alarm_and_spherical_ones_do():
     assert not ss.ica.fit(spherical, key=KEY).identified.any()
 
 
+@pytest.mark.slow
 def test_neither_an_outlier_nor_a_shared_volatility_identifies_anything():
     rng, claims = np.random.default_rng(0), []
     for _ in range(100):

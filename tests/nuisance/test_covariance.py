@@ -60,6 +60,7 @@ def test_the_loss_is_a_share_of_ledoit_and_wolf_s(rows, share):
 
 
 @pytest.mark.parametrize("rows", [300, 40])
+@pytest.mark.slow
 def test_ill_conditioned_data_give_a_positive_definite_estimate(rows):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((rows, 3)) @ rng.standard_normal((3, 60)) + 1e-7 * rng.standard_normal(

@@ -67,6 +67,7 @@ def test_edges_run_from_source_to_target_and_scores_rank_them_all():
 
 
 @pytest.mark.parametrize("rule", ["sure", "cv"])
+@pytest.mark.slow
 def test_predictive_rules_return_a_point_on_the_path(rule):
     net = ss.ou.fit(regular(0, 10, 530, 0.5)[1], 0.5, select=rule)
     [position] = np.flatnonzero(net.path.penalties == net.penalty)

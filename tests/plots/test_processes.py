@@ -22,6 +22,7 @@ OU = ss.sde.OrnsteinUhlenbeck([[-1, 0], [2, -1]], noise_cov=np.eye(2), names=NAM
         lambda: ss.sde.EulerDAG(OU, range(4)).graph(),
     ],
 )
+@pytest.mark.slow
 def test_results_are_drawn_with_plain_names(result):
     figure = ss.plot(result())
     figure.canvas.draw()

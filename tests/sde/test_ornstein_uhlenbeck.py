@@ -74,6 +74,7 @@ def test_units_do_not_matter(ou):
     assert_allclose(covariance / np.outer(units, units), expected[1], rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_effects_are_differentiable():
     def effect(drift, level, t):
         held = ss.sde.OrnsteinUhlenbeck(drift, MEAN, sigma=SIGMA).do({0: level})
